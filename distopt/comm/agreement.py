@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from distopt.comm.peers import EVERY_RANK, Peers, name_ranks
+from distopt.comm.spans import span
 
 
 class Topic(NamedTuple):
@@ -96,7 +97,8 @@ class Agreement:
         self.reach(phase, same=same)
 
     def _exchange(self, value: object, phase: str) -> list[Any]:
-        return [pickle.loads(data) for data in self.peers.exchange(pickle.dumps(value), phase)]
+        with span("meet"):
+            return [pickle.loads(data) for data in self.peers.exchange(pickle.dumps(value), phase)]
 
     def _check_in_step(self, records: list[_Record]) -> None:
         places = [record.phase for record in records]

@@ -6,6 +6,7 @@ transport's: the caller neither reads nor writes it.
 
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from distopt.comm.handles import Handle
 from distopt.comm.peers import Peers
 from distopt.comm.pool import Pool
+from distopt.comm.spans import WAIT, span
 
 Cargo = Literal["gradients", "weights", "other"]
 
@@ -77,9 +79,9 @@ class Transport(ABC):
         if self._is_trivial(full):
             return Handle()
         if wire is not None:
-            return self._reduce_over_wire(_as_real(full), wire)
+            return _traced("reduce", self._reduce_over_wire, _as_real(full), wire)
         self._count("gradients", self._other_parts_bytes(full))
-        return self._reduce(_as_real(full))
+        return _traced("reduce", self._reduce, _as_real(full))
 
     def all_reduce(
         self, full: Tensor, wire: Wire | None = None, cargo: Cargo = "gradients"
@@ -88,17 +90,16 @@ class Transport(ABC):
         if self._is_trivial(full):
             return Handle()
         if wire is not None:
-            reduction = self._reduce_over_wire(_as_real(full), wire)
-            return reduction.then(lambda: self._gather_over_wire(_as_real(full), wire))
+            return _traced("all_reduce", self._all_reduce_over_wire, _as_real(full), wire)
         self._count(cargo, 2 * self._other_parts_bytes(full))
-        return self._all_reduce(_as_real(full))
+        return _traced("all_reduce", self._all_reduce, _as_real(full))
 
     def gather(self, full: Tensor, cargo: Cargo) -> Handle:
         """Fill the other parts of ``full`` from the ranks that own them."""
         if self._is_trivial(full):
             return Handle()
         self._count(cargo, self._other_parts_bytes(full))
-        return self._gather(full.view(torch.uint8))
+        return _traced("gather", self._gather, full.view(torch.uint8))
 
     def all_to_all(
         self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int], cargo: Cargo
@@ -107,21 +108,14 @@ class Transport(ABC):
         if self.size == 1:
             incoming.copy_(outgoing)
             return Handle()
-        width = outgoing.itemsize
-        self._count(cargo, (sum(sent) - sent[self.rank]) * width)
-        return self._all_to_all(
-            outgoing.view(torch.uint8),
-            [count * width for count in sent],
-            incoming.view(torch.uint8),
-            [count * width for count in received],
-        )
+        return _traced("all_to_all", self._swap_parts, outgoing, sent, incoming, received, cargo)
 
     def broadcast(self, flat: Tensor, source: int = 0) -> Handle:
         """Overwrite ``flat`` with that of rank ``source``."""
         if self._is_trivial(flat):
             return Handle()
         self._count("other", flat.nbytes * (self.size - 1) if self.rank == source else 0)
-        return self._broadcast(flat.view(torch.uint8), source)
+        return _traced("broadcast", self._broadcast, flat.view(torch.uint8), source)
 
     @abstractmethod
     def _reduce(self, full: Tensor) -> Handle: ...
@@ -140,6 +134,18 @@ class Transport(ABC):
     @abstractmethod
     def _broadcast(self, flat: Tensor, source: int) -> Handle: ...
 
+    def _swap_parts(
+        self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int], cargo: Cargo
+    ) -> Handle:
+        width = outgoing.itemsize
+        self._count(cargo, (sum(sent) - sent[self.rank]) * width)
+        return self._all_to_all(
+            outgoing.view(torch.uint8),
+            [count * width for count in sent],
+            incoming.view(torch.uint8),
+            [count * width for count in received],
+        )
+
     def _reduce_over_wire(self, full: Tensor, wire: Wire) -> Handle:
         """A backend would sum in 16 bits. So swap the parts, and sum them here."""
         own = self.own_part(full)
@@ -156,7 +162,10 @@ class Transport(ABC):
             for part in incoming.view(self.size - 1, -1):
                 own.add_(part, alpha=wire.decoding_factor)
 
-        return self.all_to_all(outgoing, counts, incoming, counts, "gradients").then(add_up)
+        return self._swap_parts(outgoing, counts, incoming, counts, "gradients").then(add_up)
+
+    def _all_reduce_over_wire(self, full: Tensor, wire: Wire) -> Handle:
+        return self._reduce_over_wire(full, wire).then(lambda: self._gather_over_wire(full, wire))
 
     def _gather_over_wire(self, full: Tensor, wire: Wire) -> None:
         narrow = self.pool.take(len(full), wire.dtype, full.device)
@@ -173,6 +182,17 @@ class Transport(ABC):
     def _count(self, cargo: Cargo, nbytes: int) -> None:
         self._sent[cargo] += nbytes
         self._peers.collectives += 1
+
+
+def _traced(name: str, start: Callable[..., Handle], *args: object) -> Handle:
+    with span(name):
+        started = start(*args)
+
+    def finish() -> None:
+        with span(WAIT + name):
+            started.wait()
+
+    return Handle(finish)
 
 
 def _as_real(flat: Tensor) -> Tensor:

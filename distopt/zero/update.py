@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from distopt.comm.spans import span
 from distopt.precision.norms import join_norms, total_norm
 from distopt.zero.core import Core
 from distopt.zero.slots import Slot
@@ -40,10 +41,11 @@ def update(
     ]
     gathers = []
     for bucket, slots in changes.items():
-        for step in steps:
-            step(bucket)
-        if bucket not in one_pass:
-            bucket.write_shard()
+        with span("update"):
+            for step in steps:
+                step(bucket)
+            if bucket not in one_pass:
+                bucket.write_shard()
         gathers.append(weights.publish(bucket, slots, "weights"))
     for gather in gathers:
         gather.wait()
@@ -107,7 +109,8 @@ def _stepped(core: Core) -> list[Slot]:
 def _norm(
     weights: Weights, pieces: Sequence[Tensor], order: float, *, fused: bool = False
 ) -> Tensor:
-    mine = total_norm(pieces, order, weights.device, fused=fused)
+    with span("norm"):
+        mine = total_norm(pieces, order, weights.device, fused=fused)
     norm = join_norms(weights.share(mine.reshape(1)), order)[0]
     is_double = any(slot.dtype in (torch.float64, torch.complex128) for slot in weights.slots)
     return norm if is_double else norm.float()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from distopt.comm.handles import Handle
+from distopt.comm.spans import span
 from distopt.comm.transport import Wire
 from distopt.zero.bucket import Bucket
 from distopt.zero.gradients.accumulator import Accumulator, InPlaceAccumulator, ShardAccumulator
@@ -57,7 +58,8 @@ class Reducer:
         while accumulator.in_flight or not self._has_room_for(accumulator.bucket):
             self._wait_for_oldest()
         self._weights.tidy_up_after(accumulator.bucket)
-        full = accumulator.pack()
+        with span("pack"):
+            full = accumulator.pack()
         handle = self._start(full)
         self._in_flight[accumulator.bucket] = handle.then(lambda: self._land(accumulator, full))
 
@@ -86,4 +88,5 @@ class Reducer:
 
     def _land(self, accumulator: Accumulator, full: Tensor) -> None:
         self._landing.wait()
-        self._landing = accumulator.land(full)
+        with span("land"):
+            self._landing = accumulator.land(full)
