@@ -10,7 +10,7 @@ from distopt.comm.gloo import GlooTransport
 from distopt.comm.handles import Handle
 
 #: "staged" is gloo's path for ranks that share a GPU.
-NAMES = ["native", "gloo", "staged", "strict"]
+NAMES = ["native", "gloo", "shm", "staged", "strict"]
 
 
 class StrictTransport(GlooTransport):

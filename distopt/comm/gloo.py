@@ -1,4 +1,4 @@
-"""The transport for CPUs, and for ranks that share a GPU.
+"""The transport for CPUs on several hosts, and for ranks that share a GPU.
 
 gloo's own reduce-scatter is a copy and a whole all-reduce. Here each part goes straight to the
 rank that wants it, and that rank adds up.
@@ -76,7 +76,7 @@ class GlooTransport(Transport):
             works = [bulk.recv([landing], rank, tag) for rank, landing in landings.items()]
             works += [bulk.send([source], rank, tag) for rank, source in sources.items()]
         except RuntimeError as error:
-            raise self._lost() from error
+            raise self._peers.lost_collective() from error
 
         def finish() -> None:
             self._wait(works)
@@ -103,14 +103,7 @@ class GlooTransport(Transport):
             for work in works:
                 work.wait(timeout)
         except RuntimeError as error:
-            raise self._lost() from error
-
-    def _lost(self) -> RuntimeError:
-        return self._peers.fail(
-            f"Rank {self.rank} couldn't finish a collective: another rank has ended, failed, or "
-            f"sent nothing for {timeout_seconds():g} seconds. Look for that rank's error. If it "
-            "is only slow, raise DISTOPT_TIMEOUT."
-        )
+            raise self._peers.lost_collective() from error
 
 
 def _timeout() -> timedelta:

@@ -1,4 +1,4 @@
-"""The library's own gloo connections between the ranks of a process group.
+"""The library's own connections between the ranks of a process group.
 
 They are apart from the user's group, so the user's collectives can't pair up with ours, and they
 carry host memory, so talking never waits for a GPU.
@@ -12,11 +12,13 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from distopt.comm.links import Links, open_links
 from distopt.comm.side_stream import HOST
 from distopt.comm.timeout import timeout_seconds
 from distopt.comm.world import has_returned
@@ -66,6 +68,7 @@ class Peers:
         self.serial_numbers = itertools.count(1)
         self._waits = itertools.count()
         self._failure: str | None = None
+        self._links: Links | None = None
         if group is None:
             return
         # A store can outlive its group, so each generation gets keys of its own.
@@ -81,7 +84,10 @@ class Peers:
         if self.size == 1:
             return [message]
         frame = (_LENGTH.pack(len(message)) + message)[:_FRAME_BYTES].ljust(_FRAME_BYTES)
-        frames = self._all_to_all([frame] * self.size, [_FRAME_BYTES] * self.size, doing)
+        if self._links is None:
+            frames = self._all_to_all([frame] * self.size, [_FRAME_BYTES] * self.size, doing)
+        else:
+            frames = self._over_links(self._links, frame, doing)
         lengths = [_LENGTH.unpack_from(frame)[0] for frame in frames]
         if max(lengths) > _FRAME_BYTES - _LENGTH.size:
             return self._all_to_all([message] * self.size, lengths, doing)
@@ -104,10 +110,29 @@ class Peers:
             for received in self._all_to_all(outgoing, lengths, doing)
         ]
 
+    def link_up(self, doing: str) -> Links | None:
+        """If all ranks are on one host, send short messages over links from now on. Collective."""
+        if self._links is None:
+            self._links = open_links(self.rank, self.size, partial(self.exchange, doing=doing))
+        return self._links
+
     def fail(self, message: str) -> RuntimeError:
         """Note that the connections are unusable, so that no later call waits on them."""
         self._failure = self._failure or message
+        if self._links is not None:
+            self._links.close()
         return RuntimeError(message)
+
+    def lost_collective(self) -> RuntimeError:
+        return self.fail(
+            f"Rank {self.rank} couldn't finish a collective: another rank has ended, failed, or "
+            f"sent nothing for {timeout_seconds():g} seconds. Look for that rank's error. If it "
+            "is only slow, raise DISTOPT_TIMEOUT."
+        )
+
+    def check_contact(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(f"The ranks lost contact earlier. Restart the job. {self._failure}")
 
     def _open(self, name: str) -> "dist.ProcessGroupGloo":
         store = dist.PrefixStore(name, self._store)
@@ -132,9 +157,22 @@ class Peers:
 
         self._wait(all_present, doing)
 
+    def _over_links(self, links: Links, frame: bytes, doing: str) -> list[bytes]:
+        self.check_contact()
+        try:
+            links.send(frame)
+            self._wait(links.has_records, doing)
+        except ConnectionError as error:
+            raise self._lost_at(doing) from error
+        except BaseException as error:
+            # The next meeting would take the answers to this one.
+            self.fail(f"{doing} was cut short by {type(error).__name__}.")
+            raise
+        frames = links.take_records()
+        return [frames.get(rank, frame) for rank in range(self.size)]
+
     def _all_to_all(self, outgoing: list[bytes], lengths: list[int], doing: str) -> list[bytes]:
-        if self._failure is not None:
-            raise RuntimeError(f"The ranks lost contact earlier. Restart the job. {self._failure}")
+        self.check_contact()
         # torch.frombuffer refuses an empty buffer, so both get a spare byte.
         sent, received = bytearray().join([*outgoing, b" "]), bytearray(sum(lengths) + 1)
         options = dist.AllToAllOptions()
@@ -161,10 +199,13 @@ class Peers:
         try:
             return work.wait()
         except RuntimeError as error:
-            raise self.fail(
-                f"Rank {self.rank} lost its connection to another rank at {doing}: that rank has "
-                f"ended, failed or given up waiting. {EVERY_RANK}"
-            ) from error
+            raise self._lost_at(doing) from error
+
+    def _lost_at(self, doing: str) -> RuntimeError:
+        return self.fail(
+            f"Rank {self.rank} lost its connection to another rank at {doing}: that rank has "
+            f"ended, failed or given up waiting. {EVERY_RANK}"
+        )
 
     def _wait(self, finished_within: Callable[[float], bool], doing: str) -> None:
         number, limit = next(self._waits), timeout_seconds()

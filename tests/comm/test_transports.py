@@ -76,7 +76,7 @@ def test_a_record_carries_messages_of_any_length(size):
     [
         ("cpu:gloo,cuda:nccl", ["cuda:1"], "native"),
         ("cuda:nccl", ["cuda:0"], "native"),
-        ("cpu:gloo,cuda:nccl", ["cpu"], "gloo"),
+        ("cpu:gloo,cuda:nccl", ["cpu"], "shm"),
         ("cpu:gloo,cuda:gloo", ["cuda:0"], "gloo"),
         ("cuda:nccl", ["cpu", "cuda:0"], "gloo"),
     ],

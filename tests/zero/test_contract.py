@@ -167,7 +167,7 @@ test_each_transport_on_three_ranks = pytest.mark.slow(
 @pytest.mark.slow
 @on_three_ranks(stage=STAGES, name=OPTIMIZERS, precision=PRECISIONS)
 def test_each_optimizer_and_precision(stage, name, precision):
-    check(OPTIMIZERS[name], OPTIMIZERS[name], precision, "gloo", stage=stage)
+    check(OPTIMIZERS[name], OPTIMIZERS[name], precision, "shm", stage=stage)
 
 
 def test_every_optimizer_of_torch_is_in_the_contract_or_refused():

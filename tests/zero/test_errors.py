@@ -223,8 +223,9 @@ def test_an_unknown_transport():
         both()
 
 
-def call_alone(when_others):
-    zero, _ = both()
+def call_alone(when_others, transport):
+    with environment(DISTOPT_TRANSPORT=transport):
+        zero, _ = both()
     if distopt.rank() == 1:
         return dist.barrier() if when_others == "wait" else None
     with environment(DISTOPT_TIMEOUT=2), warnings.catch_warnings(record=True) as caught:
@@ -236,14 +237,16 @@ def call_alone(when_others):
     return str(error.value), [str(each.message) for each in caught]
 
 
-def test_a_call_that_only_one_rank_makes_warns_and_then_raises():
-    (error, (warning,)), _ = distopt.launch(call_alone, "wait", world_size=2)
+@pytest.mark.parametrize("transport", ["gloo", "shm"])
+def test_a_call_that_only_one_rank_makes_warns_and_then_raises(transport):
+    (error, (warning,)), _ = distopt.launch(call_alone, "wait", transport, world_size=2)
     for message in (warning, error):
         assert "for rank 1 at optimizer.state_dict(), which every rank must call" in message
 
 
-def test_a_call_after_the_other_rank_has_returned_raises():
-    (error, _), _ = distopt.launch(call_alone, "return", world_size=2)
+@pytest.mark.parametrize("transport", ["gloo", "shm"])
+def test_a_call_after_the_other_rank_has_returned_raises(transport):
+    (error, _), _ = distopt.launch(call_alone, "return", transport, world_size=2)
     assert "optimizer.state_dict()" in error
     assert "Every rank must make the same calls" in error
 
