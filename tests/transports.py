@@ -29,6 +29,10 @@ class StrictTransport(GlooTransport):
             handle, [full], [], lambda: self.own_part(full).copy_(self.own_part(twin))
         )
 
+    def _reduce_into(self, shard, fill):
+        twin = torch.empty_like(shard)
+        return self._late(super()._reduce_into(twin, fill), [shard], [], lambda: shard.copy_(twin))
+
     def _all_reduce(self, full):
         twin = full.clone()
         return self._late(super()._all_reduce(twin), [full], [], lambda: full.copy_(twin))

@@ -15,7 +15,7 @@ from torch import Tensor
 from distopt.comm.handles import Handle
 from distopt.comm.side_stream import HOST
 from distopt.comm.timeout import timeout_seconds
-from distopt.comm.transport import Transport
+from distopt.comm.transport import Fill, Transport, as_real
 
 _TAGS = 2**31
 
@@ -27,16 +27,13 @@ def needs_staging(tensor: Tensor) -> bool:
 
 class GlooTransport(Transport):
     def _reduce(self, full: Tensor) -> Handle:
-        own = self.own_part(full)
-        scratch = self.pool.take(len(full) - len(own), full.dtype, full.device)
-        arrivals = scratch.view(self.size - 1, -1).unbind()
+        return self._add_up(full.view(self.size, -1).unbind())
 
-        def add_up() -> None:
-            for part in arrivals:
-                own.add_(part)
-
-        incoming = [*arrivals[: self.rank], own, *arrivals[self.rank :]]
-        return self._swap(full.view(self.size, -1).unbind(), incoming).then(add_up)
+    def _reduce_into(self, shard: Tensor, fill: Fill) -> Handle:
+        parts = self._room_around(shard)
+        for rank, part in enumerate(parts):
+            fill(rank * len(shard), part)
+        return self._add_up([as_real(part) for part in parts])
 
     def _all_reduce(self, full: Tensor) -> Handle:
         options = dist.AllreduceOptions()
@@ -58,6 +55,24 @@ class GlooTransport(Transport):
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = source, _timeout()
         return self._in_place(flat, lambda host: self._peers.bulk.broadcast([host], options))
+
+    def _add_up(self, parts: Sequence[Tensor]) -> Handle:
+        """Send each other rank its part, and add theirs to this rank's."""
+        own = parts[self.rank]
+        incoming = self._room_around(own)
+
+        def add_up() -> None:
+            for part in incoming:
+                if part is not own:
+                    own.add_(part)
+
+        return self._swap(parts, incoming).then(add_up)
+
+    def _room_around(self, own: Tensor) -> list[Tensor]:
+        """A part for each rank. Those of the others are borrowed."""
+        scratch = self.pool.take((self.size - 1) * len(own), own.dtype, own.device)
+        others = scratch.view(self.size - 1, -1).unbind()
+        return [*others[: self.rank], own, *others[self.rank :]]
 
     def _swap(
         self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], *, staged: bool = False

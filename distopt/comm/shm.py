@@ -11,7 +11,7 @@ from distopt.comm.handles import Handle
 from distopt.comm.peers import Peers
 from distopt.comm.ring import SLOT_BYTES, Piece, Ring
 from distopt.comm.side_stream import HOST
-from distopt.comm.transport import Transport
+from distopt.comm.transport import Fill, Transport
 
 _CACHE_LINE_BYTES = 64
 
@@ -27,19 +27,13 @@ class ShmTransport(Transport):
         self._section_bytes = lines * _CACHE_LINE_BYTES
 
     def _reduce(self, full: Tensor) -> Handle:
-        parts = full.view(torch.uint8).view(self.size, -1).unbind()
+        def fill(start: int, target: Tensor) -> None:
+            target.copy_(full[start : start + len(target)])
 
-        def add_up(cut: slice, slots: Sequence[Tensor]) -> None:
-            own = parts[self.rank][cut]
-            total = own.view(full.dtype)
-            for rank in self._others:
-                arrived = self._section(slots[rank], rank, self.rank, len(own))
-                total.add_(arrived.view(full.dtype).to(full.device))
+        return self._add_up(self.own_part(full), fill, has_own_term=True)
 
-        return self._ring.post(
-            Piece(partial(self._scatter, parts, cut), partial(add_up, cut))
-            for cut in _cuts(len(parts[0]), self._section_bytes)
-        )
+    def _reduce_into(self, shard: Tensor, fill: Fill) -> Handle:
+        return self._add_up(shard, fill, has_own_term=False)
 
     def _all_reduce(self, full: Tensor) -> Handle:
         if spare := -len(full) % self.size:
@@ -63,13 +57,18 @@ class ShmTransport(Transport):
         lengths = torch.full((self.size,), longest, dtype=torch.int64, device=HOST)
         self._gather(lengths.view(torch.uint8)).wait()
 
+        def write(cut: slice, slot: Tensor) -> None:
+            for rank in self._others:
+                source = sends[rank][cut]
+                self._section(slot, self.rank, rank, len(source)).copy_(source)
+
         def read(cut: slice, slots: Sequence[Tensor]) -> None:
             for rank in self._others:
                 target = receives[rank][cut]
                 target.copy_(self._section(slots[rank], rank, self.rank, len(target)))
 
         return self._ring.post(
-            Piece(partial(self._scatter, sends, cut), partial(read, cut))
+            Piece(partial(write, cut), partial(read, cut))
             for cut in _cuts(int(lengths.max()), self._section_bytes)
         )
 
@@ -77,6 +76,24 @@ class ShmTransport(Transport):
         if self.rank == source:
             return self._spread(flat, {})
         return self._spread(flat[:0], {source: flat})
+
+    def _add_up(self, shard: Tensor, fill: Fill, *, has_own_term: bool) -> Handle:
+        def write(start: int, total: Tensor, slot: Tensor) -> None:
+            for rank in self._others:
+                section = self._section(slot, self.rank, rank, total.nbytes)
+                fill(rank * len(shard) + start, section.view(shard.dtype))
+            if not has_own_term:
+                fill(self.rank * len(shard) + start, total)
+
+        def read(total: Tensor, slots: Sequence[Tensor]) -> None:
+            for rank in self._others:
+                section = self._section(slots[rank], rank, self.rank, total.nbytes)
+                total.add_(section.view(shard.dtype).to(shard.device))
+
+        return self._ring.post(
+            Piece(partial(write, cut.start, shard[cut]), partial(read, shard[cut]))
+            for cut in _cuts(len(shard), self._section_bytes // shard.itemsize)
+        )
 
     def _spread(self, mine: Tensor, theirs: dict[int, Tensor]) -> Handle:
         """Offer ``mine`` to all, and fill ``theirs``, by rank, with what those ranks offer."""
@@ -94,11 +111,6 @@ class ShmTransport(Transport):
         return self._ring.post(
             Piece(partial(write, cut), partial(read, cut)) for cut in _cuts(length, SLOT_BYTES)
         )
-
-    def _scatter(self, parts: Sequence[Tensor], cut: slice, slot: Tensor) -> None:
-        for rank in self._others:
-            source = parts[rank][cut]
-            self._section(slot, self.rank, rank, len(source)).copy_(source)
 
     def _section(self, slot: Tensor, writer: int, reader: int, nbytes: int) -> Tensor:
         start = (reader - writer - 1) % self.size * self._section_bytes

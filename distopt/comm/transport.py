@@ -20,6 +20,8 @@ from distopt.comm.pool import Pool
 from distopt.comm.spans import WAIT, span
 
 Cargo = Literal["gradients", "weights", "other"]
+#: Writes a flat buffer's elements, from a position on, into a tensor.
+Fill = Callable[[int, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,20 @@ class Transport(ABC):
         if self._is_trivial(full):
             return Handle()
         if wire is not None:
-            return _traced("reduce", self._reduce_over_wire, _as_real(full), wire)
+            return _traced("reduce", self._reduce_over_wire, as_real(full), wire)
         self._count("gradients", self._other_parts_bytes(full))
-        return _traced("reduce", self._reduce, _as_real(full))
+        return _traced("reduce", self._reduce, as_real(full))
+
+    def reduce_into(self, shard: Tensor, fill: Fill, wire: Wire | None = None) -> Handle:
+        """``reduce`` a buffer that need never exist: ``fill`` writes it wherever it is wanted.
+
+        ``fill`` is only called before this returns.
+        """
+        if self._is_trivial(shard) or wire is not None:
+            full = self._filled(shard, fill)
+            return self.reduce(full, wire).then(lambda: shard.copy_(self.own_part(full)))
+        self._count("gradients", shard.nbytes * (self.size - 1))
+        return _traced("reduce", self._reduce_into, shard, fill)
 
     def all_reduce(
         self, full: Tensor, wire: Wire | None = None, cargo: Cargo = "gradients"
@@ -90,9 +103,9 @@ class Transport(ABC):
         if self._is_trivial(full):
             return Handle()
         if wire is not None:
-            return _traced("all_reduce", self._all_reduce_over_wire, _as_real(full), wire)
+            return _traced("all_reduce", self._all_reduce_over_wire, as_real(full), wire)
         self._count(cargo, 2 * self._other_parts_bytes(full))
-        return _traced("all_reduce", self._all_reduce, _as_real(full))
+        return _traced("all_reduce", self._all_reduce, as_real(full))
 
     def gather(self, full: Tensor, cargo: Cargo) -> Handle:
         """Fill the other parts of ``full`` from the ranks that own them."""
@@ -121,6 +134,9 @@ class Transport(ABC):
     def _reduce(self, full: Tensor) -> Handle: ...
 
     @abstractmethod
+    def _reduce_into(self, shard: Tensor, fill: Fill) -> Handle: ...
+
+    @abstractmethod
     def _all_reduce(self, full: Tensor) -> Handle: ...
 
     @abstractmethod
@@ -133,6 +149,11 @@ class Transport(ABC):
 
     @abstractmethod
     def _broadcast(self, flat: Tensor, source: int) -> Handle: ...
+
+    def _filled(self, shard: Tensor, fill: Fill) -> Tensor:
+        full = self.pool.take(self.size * len(shard), shard.dtype, shard.device)
+        fill(0, full)
+        return full
 
     def _swap_parts(
         self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int], cargo: Cargo
@@ -195,5 +216,5 @@ def _traced(name: str, start: Callable[..., Handle], *args: object) -> Handle:
     return Handle(finish)
 
 
-def _as_real(flat: Tensor) -> Tensor:
+def as_real(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat

@@ -52,6 +52,11 @@ class Bucket:
     def empty(self, length: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(length, dtype=dtype or self.dtype, device=self.device)
 
+    def zero_shard(self) -> Tensor:
+        """Room for a gradient beside the master."""
+        allocate = self.empty if self.stream is None else self.stream.host_buffer
+        return allocate(len(self.own), self.master_dtype).zero_()
+
     def own_part(self, full: Tensor) -> Tensor:
         return full[self.own.start : self.own.stop]
 

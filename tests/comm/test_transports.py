@@ -39,8 +39,13 @@ def test_the_collectives(name, dtype):
             transport.all_to_all(outgoing, counts, incoming, counts, "other"),
         ]
         reduced, summed = numbers(rank, dtype), numbers(rank, dtype)
+        shard, terms = torch.empty_like(reduced[:8]), numbers(rank, dtype)
         if dtype != torch.int16:
-            handles += [transport.reduce(reduced), transport.all_reduce(summed)]
+            handles += [
+                transport.reduce(reduced),
+                transport.all_reduce(summed),
+                transport.reduce_into(shard, lambda at, part: part.copy_(terms[at:][: len(part)])),
+            ]
         for handle in handles * 2:
             handle.wait()
 
@@ -51,6 +56,7 @@ def test_the_collectives(name, dtype):
     if dtype != torch.int16:
         assert torch.equal(summed, sum(by_rank))
         assert torch.equal(reduced.view(3, -1)[rank], summed.view(3, -1)[rank])
+        assert torch.equal(shard, summed.view(3, -1)[rank])
 
 
 @case()

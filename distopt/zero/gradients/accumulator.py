@@ -1,13 +1,15 @@
 """Where one bucket's gradients add up, before and after they are reduced."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from distopt.comm.handles import Handle
-from distopt.comm.transport import Transport
+from distopt.comm.transport import Transport, Wire
 from distopt.zero.bucket import Bucket
+from distopt.zero.gradients.terms import Term, fill, write
 from distopt.zero.slots import Slot
 
 
@@ -17,7 +19,7 @@ class Accumulator(ABC):
     Attributes:
         shard: This rank's shard of the true gradient, once nothing is unsent.
         pieces: Each slot's part of the shard.
-        unsent: Whether this rank has added something since the last ``pack``.
+        unsent: Whether this rank has added something since the last ``send``.
         in_flight: Whether a reduction has started and not yet landed.
     """
 
@@ -27,8 +29,9 @@ class Accumulator(ABC):
         self.unsent = False
         self.in_flight = False
         self._transport = transport
+        self._is_whole = len(bucket.own) == bucket.length
         self._filled: set[Slot] = set()
-        self._waiting: dict[Slot, tuple[Tensor, float]] = {}
+        self._waiting: dict[Slot, Term] = {}
 
     def add(self, slot: Slot, gradient: Tensor, factor: float, *, ours: bool) -> None:
         """Add ``gradient * factor``. Unless it is ``ours``, the tensor is not kept."""
@@ -56,17 +59,27 @@ class Accumulator(ABC):
         self.shard.mul_(factor)
 
     @property
-    @abstractmethod
     def nbytes(self) -> int:
         """The memory that is always allocated."""
+        return self.shard.nbytes
+
+    def send(self, wire: Wire | None) -> Handle:
+        """Start to reduce this rank's terms. Collective."""
+        handle = self._send(wire)
+        self.unsent, self.in_flight = False, True
+        return handle
+
+    def land(self) -> Handle:
+        """Take the result, once the handle of ``send`` has been waited for."""
+        handle = self._land()
+        self._filled, self.in_flight = set(self.bucket.slots), False
+        return handle
 
     @abstractmethod
-    def pack(self) -> Tensor:
-        """This rank's terms, in a full buffer to reduce."""
+    def _send(self, wire: Wire | None) -> Handle: ...
 
     @abstractmethod
-    def land(self, reduced: Tensor) -> Handle:
-        """Take the result of reducing the buffer that ``pack`` gave."""
+    def _land(self) -> Handle: ...
 
 
 class InPlaceAccumulator(Accumulator):
@@ -74,6 +87,7 @@ class InPlaceAccumulator(Accumulator):
 
     def __init__(self, bucket: Bucket, transport: Transport) -> None:
         self._full = bucket.empty(bucket.length, bucket.master_dtype).zero_()
+        self._places = {slot: slot.shaped(self._full, slot.span.start) for slot in bucket.slots}
         self._reduced = False
         super().__init__(bucket, transport, bucket.own_part(self._full))
 
@@ -87,22 +101,21 @@ class InPlaceAccumulator(Accumulator):
             return
         self._reopen()
         self.unsent = True
-        place = slot.shaped(self._full, slot.span.start)
         if slot in self._filled:
-            place.add_(gradient, alpha=factor)
+            self._places[slot].add_(gradient, alpha=factor)
         else:
-            _write(place, gradient, factor)
+            write(self._places[slot], gradient, factor)
             self._filled.add(slot)
 
     def zero(self, slot: Slot) -> None:
         self._waiting.pop(slot, None)
-        self._full[slot.span.start : slot.span.stop].zero_()
+        self._places[slot].zero_()
 
     def rescale(self, factor: float) -> None:
         self._waiting = {slot: (g, old * factor) for slot, (g, old) in self._waiting.items()}
         self._full.mul_(factor)
 
-    def pack(self) -> Tensor:
+    def _send(self, wire: Wire | None) -> Handle:
         self._reopen()
         while self._waiting:
             slot, (gradient, factor) = self._waiting.popitem()
@@ -110,12 +123,11 @@ class InPlaceAccumulator(Accumulator):
         for slot in self.bucket.slots:
             if slot not in self._filled:
                 self.zero(slot)
-        self.unsent, self.in_flight = False, True
-        return self._full
+        reduce = self._transport.all_reduce if self._is_whole else self._transport.reduce
+        return reduce(self._full, wire)
 
-    def land(self, reduced: Tensor) -> Handle:
-        self._filled = set(self.bucket.slots)
-        self._reduced, self.in_flight = True, False
+    def _land(self) -> Handle:
+        self._reduced = True
         return Handle()
 
     def _reopen(self) -> None:
@@ -128,51 +140,34 @@ class InPlaceAccumulator(Accumulator):
 
 
 class ShardAccumulator(Accumulator):
-    """Keeps only a shard. Autograd's tensors wait until they are packed into a borrowed buffer."""
+    """Keeps only a shard. Autograd's tensors wait until the transport asks for their elements."""
 
     def __init__(self, bucket: Bucket, transport: Transport) -> None:
-        length, dtype = len(bucket.own), bucket.master_dtype
-        allocate = bucket.empty if bucket.stream is None else bucket.stream.host_buffer
-        super().__init__(bucket, transport, allocate(length, dtype).zero_())
+        super().__init__(bucket, transport, bucket.zero_shard())
+        self._arriving = self.shard
 
-    @property
-    def nbytes(self) -> int:
-        return self.shard.nbytes
+    def _send(self, wire: Wire | None) -> Handle:
+        bucket, transport = self.bucket, self._transport
+        if self._filled or bucket.stream is not None:
+            self._arriving = transport.pool.take(len(bucket.own), self.shard.dtype, bucket.device)
+        terms, self._waiting = self._waiting, {}
+        if not self._is_whole:
+            return transport.reduce_into(self._arriving, partial(fill, bucket, terms), wire)
+        fill(bucket, terms, 0, self._arriving)
+        return transport.all_reduce(self._arriving, wire)
 
-    def pack(self) -> Tensor:
-        bucket = self.bucket
-        full = self._transport.pool.take(bucket.length, bucket.master_dtype, bucket.device)
-        for slot in bucket.slots:
-            place = slot.shaped(full, slot.span.start)
-            if slot in self._waiting:
-                _write(place, *self._waiting.pop(slot))
-            else:
-                place.zero_()
-        self.unsent, self.in_flight = False, True
-        return full
-
-    def land(self, reduced: Tensor) -> Handle:
-        arrived, stream = self.bucket.own_part(reduced), self.bucket.stream
-        accumulating = bool(self._filled)
-        if accumulating:
-            for slot in set(self.bucket.slots) - self._filled:
-                self.pieces[slot].zero_()
-        self._filled, self.in_flight = set(self.bucket.slots), False
-
-        if stream is None:
-            (self.shard.add_ if accumulating else self.shard.copy_)(arrived)
+    def _land(self) -> Handle:
+        arrived, self._arriving = self._arriving, self.shard
+        if arrived is self.shard:
             return Handle()
-        if accumulating:
+        for slot in set(self.bucket.slots) - self._filled if self._filled else ():
+            self.pieces[slot].zero_()
+        if (stream := self.bucket.stream) is None:
+            (self.shard.add_ if self._filled else self.shard.copy_)(arrived)
+            return Handle()
+        if self._filled:
             # Summed on the device, so that backward never waits for the host.
             earlier = torch.empty_like(arrived)
             stream.copy(earlier, self.shard).wait()
             arrived.add_(earlier)
         return stream.copy(self.shard, arrived)
-
-
-def _write(place: Tensor, gradient: Tensor, factor: float) -> None:
-    if gradient.dtype == place.dtype:
-        torch.mul(gradient, factor, out=place)
-    else:
-        # Widened first: in 16 bits the product would round, or vanish.
-        place.copy_(gradient).mul_(factor)

@@ -5,6 +5,7 @@ A marker has the parameter's shape and no memory. The operations that clipping, 
 whole gradient.
 """
 
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -100,6 +101,26 @@ class GradientMarker(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"GradientMarker(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+class Markers:
+    """Uses each slot's marker again, unless someone still holds it as an old gradient.
+
+    A new one would take time. On the host its small allocations would also pin the hole that
+    autograd's gradient has left in the heap, and those holes add up to the size of the model.
+    """
+
+    def __init__(self) -> None:
+        self._last: dict[Slot, Any] = {}
+
+    def current(self, slot: Slot, gradients: "Gradients") -> GradientMarker:
+        last = self._last
+        # The dict and the call's argument are two references.
+        if slot not in last or sys.getrefcount(last[slot]) > 2 or last[slot]._use_count() > 1:
+            last[slot] = GradientMarker(slot, gradients)
+        marker: GradientMarker = last[slot]
+        marker.generation = gradients.generations[slot]
+        return marker
 
 
 def _is_scalar(value: object) -> bool:

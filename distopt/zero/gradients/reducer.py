@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
 from distopt.comm.handles import Handle
 from distopt.comm.spans import span
 from distopt.comm.transport import Wire
@@ -58,10 +56,9 @@ class Reducer:
         while accumulator.in_flight or not self._has_room_for(accumulator.bucket):
             self._wait_for_oldest()
         self._weights.tidy_up_after(accumulator.bucket)
-        with span("pack"):
-            full = accumulator.pack()
-        handle = self._start(full)
-        self._in_flight[accumulator.bucket] = handle.then(lambda: self._land(accumulator, full))
+        dtype = self._weights.options.wire_dtype(self._transport.size)
+        handle = accumulator.send(None if dtype is None else Wire(dtype, gain=self.loss_scale))
+        self._in_flight[accumulator.bucket] = handle.then(lambda: self._land(accumulator))
 
     def drain(self) -> None:
         """Wait until every shard holds all that was sent."""
@@ -79,14 +76,7 @@ class Reducer:
     def _wait_for_oldest(self) -> None:
         self._in_flight.pop(next(iter(self._in_flight))).wait()
 
-    def _start(self, full: Tensor) -> Handle:
-        transport = self._transport
-        dtype = self._weights.options.wire_dtype(transport.size)
-        wire = None if dtype is None else Wire(dtype, gain=self.loss_scale)
-        reduce = transport.all_reduce if self._weights.shards == 1 else transport.reduce
-        return reduce(full, wire)
-
-    def _land(self, accumulator: Accumulator, full: Tensor) -> None:
+    def _land(self, accumulator: Accumulator) -> None:
         self._landing.wait()
         with span("land"):
-            self._landing = accumulator.land(full)
+            self._landing = accumulator.land()

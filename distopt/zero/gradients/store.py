@@ -12,7 +12,7 @@ from distopt.comm.side_stream import HOST
 from distopt.precision.norms import join_norms, piece_norms
 from distopt.zero import backward
 from distopt.zero.bucket import checksum
-from distopt.zero.gradients.marker import GradientMarker
+from distopt.zero.gradients.marker import GradientMarker, Markers
 from distopt.zero.gradients.reducer import Reducer
 from distopt.zero.slots import Slot, from_masks, to_mask
 from distopt.zero.weights import Weights
@@ -60,6 +60,7 @@ class Gradients:
         self.generations: Counter[Slot] = Counter()
         self.incoming: dict[Slot, Tensor] = {}
         self.in_backward = self.announced = self.in_step = False
+        self._markers = Markers()
         self._exposed: set[Slot] = set()
         self._norms: dict[float, Tensor] = {}
         self._owed_factors: dict[Slot, Tensor] = {}
@@ -288,7 +289,7 @@ class Gradients:
 
     def _mark(self, slot: Slot) -> None:
         if not self.is_marked(slot):
-            slot.param.grad = GradientMarker(slot, self)
+            slot.param.grad = self._markers.current(slot, self)
 
 
 def _old(slot: Slot) -> RuntimeError:
