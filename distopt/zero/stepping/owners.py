@@ -37,6 +37,13 @@ class OwnerStepper(Stepper):
     def owned(self) -> list[Slot]:
         return [slot for slot, owner in self._owners.items() if owner == self._rank]
 
+    def owns(self, slot: Slot) -> bool:
+        return self._owners[slot] == self._rank
+
+    def note_settings(self, slot: Slot, whole: State) -> None:
+        """Keep what a step reads of the state of a tensor that is owned elsewhere."""
+        self._placeholder_states[slot] = _settings_in(whole)
+
     def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[Slot]:
         # An optimizer that we don't know may move a weight that has no gradient.
         return self.placed
@@ -179,9 +186,9 @@ class OwnerStepper(Stepper):
         self._owners |= assign_owners([s for s in slots if s not in self._owners], self._loads)
 
     def _local_state(self, slot: Slot, whole: State) -> State:
-        if self._owners[slot] == self._rank:
+        if self.owns(slot):
             return whole
-        self._placeholder_states[slot] = _settings_in(whole)
+        self.note_settings(slot, whole)
         return {}
 
     def _joined_state(self, slot: Slot, by_rank: Sequence[State]) -> State:

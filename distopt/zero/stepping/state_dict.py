@@ -22,7 +22,7 @@ def gather_state(wrapped: Sequence[Wrapped], phase: str, to: int | None) -> dict
     numbers = {id(param): number for number, param in enumerate(_parameters(wrapped))}
     state: dict[Any, Any] = {}
     for optimizer, stepper in wrapped:
-        _check_state_is_all(optimizer)
+        check_state_is_all(optimizer)
         whole = stepper.whole_state(optimizer, phase, to)
         for param in parameters_of(optimizer):
             if param in whole:
@@ -123,7 +123,7 @@ def load_masters(weights: Weights, masters: Mapping[Slot, Tensor]) -> None:
         weights.publish(bucket, slots, "other").wait()
 
 
-def _check_state_is_all(optimizer: Optimizer) -> None:
+def check_state_is_all(optimizer: Optimizer) -> None:
     """Only ``optimizer.state`` and the groups can be put together from the ranks' parts."""
     name = type(optimizer).__name__
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):

@@ -1,0 +1,7 @@
+"""Checkpoints that load on any number of ranks, at any stage. See docs/checkpoint_format.md."""
+
+from distopt.checkpoint.exporting import export
+from distopt.checkpoint.loading import load
+from distopt.checkpoint.saving import save
+
+__all__ = ["export", "load", "save"]

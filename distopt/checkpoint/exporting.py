@@ -1,0 +1,144 @@
+"""``export``: one model of a checkpoint as one safetensors file, a tensor at a time."""
+
+import os
+import secrets
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from distopt.checkpoint.folder import make_folder, sync_folder
+from distopt.checkpoint.models import SECTIONS
+from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
+from distopt.checkpoint.shards import Layout, header_for, stream, sync, widest_first
+from distopt.checkpoint.tensors import SAFETENSORS_DTYPES, blocks_of
+from distopt.checkpoint.things import as_path
+
+_PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def export(
+    path: str | os.PathLike[str],
+    file: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    model: str | None = None,
+) -> None:
+    """Write a checkpoint's model as one safetensors file, with the plain model's keys.
+
+    It needs neither a process group nor the model's code. Call it in one process. Tied weights
+    are written once, as safetensors' ``load_model`` and Hugging Face's models expect.
+
+    Args:
+        path: A folder that :func:`save` wrote.
+        file: What to write. A file that is there is replaced once the new one is whole.
+        dtype: Casts the floating-point tensors, as ``model.to(dtype)`` does. By default they stay
+            as they were saved, so a 16-bit model with masters comes out in fp32.
+        model: The model's name in the checkpoint. By default its only model, or else ``"model"``.
+
+    Example:
+        >>> import tempfile, torch, distopt
+        >>> from safetensors.torch import load_model
+        >>> trained, fresh = torch.nn.Linear(4, 2), torch.nn.Linear(4, 2)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     distopt.save(folder, {"model": trained})
+        ...     distopt.export(folder, f"{folder}/model.safetensors")
+        ...     _ = load_model(fresh, f"{folder}/model.safetensors")
+        >>> torch.equal(fresh.weight, trained.weight)
+        True
+    """
+    if dtype is not None and dtype not in _PRECISIONS:
+        raise ValueError(f"dtype is {dtype!r}. Pass {', '.join(map(str, _PRECISIONS))} or None.")
+    folder, target = as_path("path", path), as_path("file", file)
+    with Reader(folder) as reader:
+        with reader.trusting():
+            reader.check_files()
+            sources, ties = _tensors_of(reader, _choose_model(reader, model))
+            layout = widest_first(
+                {
+                    key: (_precision(key, reader.dtype(name), dtype), reader.span(name).shape)
+                    for key, name in sources.items()
+                }
+            )
+        _check_target(reader, target)
+        make_folder(target.parent)
+        draft = target.with_name(f".distopt-export-{secrets.token_hex(8)}.tmp")
+        try:
+            with open(draft, "xb") as out:
+                out.write(header_for(layout, {**ties, "format": "pt"}))
+                stream(out, _blocks(reader, sources, layout))
+                sync(out)
+            os.replace(draft, target)
+        finally:
+            draft.unlink(missing_ok=True)
+        sync_folder(target.parent)
+
+
+def _choose_model(reader: Reader, wanted: str | None) -> str:
+    models = [name for name, entry in reader.things.items() if entry["kind"] == "model"]
+    if wanted is None and len(models) == 1:
+        return models[0]
+    if (name := "model" if wanted is None else wanted) in models:
+        return name
+    where = f"The checkpoint in {str(reader.folder)!r}"
+    if not models:
+        raise ValueError(f"{where} holds no model. Give save() the model, not its state dict.")
+    raise ValueError(
+        f"{where} has no model named {name!r}. Pick one of {', '.join(map(repr, models))}, with "
+        "model= or --model."
+    )
+
+
+def _tensors_of(reader: Reader, model: str) -> tuple[dict[str, str], dict[str, str]]:
+    """The tensor for each key to write, and for each key that is tied to one of those, which."""
+    entry = reader.things[model]
+    first_key: dict[str, str] = {}
+    ties, unfit = {}, []
+    for key, node in (item for section in SECTIONS for item in entry[section].items()):
+        if differs_by_rank(node) and key in entry["parameters"]:
+            raise ValueError(
+                f"{key} differs between the ranks that saved it, as in local SGD, so there is no "
+                "one model to export. Average the weights, and save again."
+            )
+        if (name := tensor_name(node)) is None:
+            unfit.append(key)
+        elif first_key.setdefault(name, key) != key:
+            ties[key] = first_key[name]
+    for keys, reason in (
+        (list(entry["left_out"]), "were frozen, and saved with frozen=False"),
+        (unfit, "are no dense tensors, or differ by rank"),
+    ):
+        if keys:
+            warnings.warn(
+                f"The file lacks {len(keys)} of the model's keys, such as {keys[0]}, which "
+                f"{reason}. Load it with strict=False.",
+                stacklevel=3,
+            )
+    return {key: name for name, key in first_key.items()}, ties
+
+
+def _precision(key: str, saved: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    """An 8-bit float is a quantised weight, which its layer decodes."""
+    if saved not in SAFETENSORS_DTYPES:
+        raise ValueError(
+            f"{key} is {saved}, which safetensors can't hold. Use load() in its place."
+        )
+    return wanted if wanted is not None and saved in _PRECISIONS else saved
+
+
+def _check_target(reader: Reader, target: Path) -> None:
+    if target.is_dir():
+        raise ValueError(f"{str(target)!r} is a folder. Name a file, such as model.safetensors.")
+    if target.exists() and any(target.samefile(each) for each in reader.files()):
+        raise ValueError(f"{str(target)!r} is a part of the checkpoint. Name another file.")
+
+
+def _blocks(reader: Reader, sources: dict[str, str], layout: Layout) -> Iterator[memoryview]:
+    for key, (dtype, _) in layout.items():
+        saved = reader.whole(sources[key])
+        cast = saved.to(dtype).contiguous()
+        if dtype != saved.dtype and cast.isinf().sum() > saved.isinf().sum():
+            warnings.warn(f"{key} has values too large for {dtype}. They are inf.", stacklevel=4)
+        del saved
+        yield from blocks_of(cast.view(-1))

@@ -1,0 +1,177 @@
+"""Changing a folder so that, at every moment, the old or the new checkpoint in it is whole.
+
+A save notes in a journal each file that it is about to make or to replace. Only files in the
+journal are ever deleted: so the next save clears up after a kill, and the user's files are safe.
+"""
+
+import errno
+import os
+import re
+import secrets
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from distopt.checkpoint import manifest
+from distopt.checkpoint.shards import Receipt, Shard, sync
+from distopt.comm.timeout import timeout_seconds
+
+JOURNAL = ".distopt-journal"
+_OUR_NAMES = re.compile(rf"{manifest.SHARD_NAME.pattern}|manifest-[0-9a-f]{{16}}\.tmp".encode())
+_LONGEST_WAIT_FOR_FILES = 20.0
+
+
+def shard_name(token: str, rank: int) -> str:
+    return f"shard-{token}-{rank:05d}.safetensors"
+
+
+class Replacement:
+    """Rank 0's part in one save. From ``begin`` until ``end``, no other save can begin here."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._token = folder, secrets.token_hex(8)
+        self._draft = folder / f"manifest-{self._token}.tmp"
+        self._journal: BinaryIO | None = None
+
+    def begin(self, ranks: int) -> str:
+        """Returns the token for the names of the new shards."""
+        make_folder(self._folder)
+        _listed(self._folder)
+        self._journal = _locked(self._folder / JOURNAL)
+        # What a killed save has left may be what fills the disk.
+        self._sweep()
+        new = [self._draft.name, *(shard_name(self._token, rank) for rank in range(ranks))]
+        self._journal.write("\n".join(["", *_listed(self._folder), *new, ""]).encode())
+        sync(self._journal)
+        return self._token
+
+    def prepare(self, content: manifest.Manifest) -> None:
+        """See that every shard has arrived, and write the manifest beside the old one."""
+        self._wait_for(content["files"])
+        with open(self._draft, "xb") as file:
+            file.write(manifest.to_bytes(content))
+            sync(file)
+        sync_folder(self._folder)
+
+    def publish(self) -> None:
+        os.replace(self._draft, self._folder / manifest.NAME)
+
+    def end(self) -> None:
+        """Delete the checkpoint that has lost, be it the old one or the new."""
+        if self._journal is None:
+            return
+        # What can't be deleted now stays in the journal, for the next save.
+        with suppress(OSError, ValueError), self._journal:
+            self._sweep()
+            if sys.platform == "win32":
+                self._journal.close()
+            (self._folder / JOURNAL).unlink()
+        self._journal = None
+
+    def _sweep(self) -> None:
+        noted = _names_in((self._folder / JOURNAL).read_bytes())
+        if noted:
+            # A new manifest must be on the disk before the old one's shards go.
+            sync_folder(self._folder)
+        for name in set(noted).difference(_listed(self._folder)):
+            (self._folder / name).unlink(missing_ok=True)
+
+    def _wait_for(self, receipts: Sequence[Receipt]) -> None:
+        """A network file system may show another host's file late."""
+        patience = min(_LONGEST_WAIT_FOR_FILES, timeout_seconds() / 4)
+        deadline = time.monotonic() + patience
+        for rank, receipt in enumerate(receipts):
+            while not _has_arrived(self._folder, receipt):
+                if time.monotonic() > deadline:
+                    raise RuntimeError(
+                        f"Rank {rank} has written {receipt['name']}, and after {patience:g} "
+                        f"seconds rank 0 still doesn't see it whole in {str(self._folder)!r}. "
+                        "Pass every rank the same folder, on a file system that all hosts share."
+                    )
+                time.sleep(0.05)
+                os.listdir(self._folder)  # which makes NFS look again
+
+
+def make_folder(folder: Path) -> None:
+    new = [each for each in (folder, *folder.parents) if not each.exists()]
+    if not new and not folder.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder", str(folder))
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in new:
+        sync_folder(each.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put the names of its files on the disk, where the system has a way to."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except PermissionError:
+        return
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _has_arrived(folder: Path, receipt: Receipt) -> bool:
+    try:
+        Shard(folder, receipt)
+    except ValueError:
+        return False
+    return True
+
+
+def _listed(folder: Path) -> list[str]:
+    """The shards of the present manifest, also if that is damaged or of a later version."""
+    try:
+        with open(folder / manifest.NAME, "rb") as file:
+            text = file.read(manifest.MAX_BYTES)
+    except FileNotFoundError:
+        return []
+    if text and f'"{manifest.FORMAT}"'.encode() not in text:
+        raise FileExistsError(
+            errno.EEXIST,
+            "save() won't replace a file that it didn't write. Move it, or pick another folder",
+            str(folder / manifest.NAME),
+        )
+    # The names under "things" are the user's values, which may mention any file.
+    return _names_in(text.partition(b'"tensors"')[0])
+
+
+def _names_in(text: bytes) -> list[str]:
+    return [name.decode() for name in _OUR_NAMES.findall(text)]
+
+
+def _locked(path: Path) -> BinaryIO:
+    """The lock ends with the process, so a kill leaves none behind."""
+    while True:
+        file = open(path, "ab")  # noqa: SIM115
+        if not _try_lock(file):
+            file.close()
+            raise RuntimeError(
+                f"Another save is writing to {str(path.parent)!r}. Give each job, each process "
+                "group and each rank with collective=False a folder of its own."
+            )
+        # The save before may have deleted the journal between our opening and our locking it.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                return file
+        file.close()
+
+
+def _try_lock(file: BinaryIO) -> bool:
+    """False if it is taken. A system without locks counts as free."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+    return True

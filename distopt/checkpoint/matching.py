@@ -1,0 +1,100 @@
+"""Pairs an optimizer with what was saved of it: group by group, and parameters by name."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.checkpoint.optimizers import MEMBERSHIP, class_name
+from distopt.checkpoint.reader import Reader
+from distopt.checkpoint.things import Things
+from distopt.checkpoint.values import show
+
+# They say how this machine computes a step, and are no part of the training's state.
+_LOCAL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
+_SAME_OPTIMIZER = "Build it as it was when saved, or leave it out of things to start it afresh."
+
+
+class Group(NamedTuple):
+    """One group of a live optimizer, with its settings to come and its parameters' entries."""
+
+    live: dict[str, Any]
+    settings: dict[str, Any]
+    entries: list[tuple[Tensor, dict[str, Any]]]
+
+
+def match_members(name: str, optimizers: Sequence[Any], saved: Sequence[Any]) -> None:
+    if len(optimizers) != len(saved):
+        raise _misfit(name, f"it has {len(optimizers)} optimizers, and the checkpoint {len(saved)}")
+
+
+def match_groups(
+    reader: Reader, things: Things, name: str, optimizer: Optimizer, saved: dict[str, Any]
+) -> list[Group]:
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    saved_sizes = [len(group["parameters"]) for group in saved["groups"]]
+    if sizes != saved_sizes:
+        raise _misfit(name, f"its groups have {sizes} parameters, and the saved {saved_sizes}")
+    groups = []
+    for live, group in zip(optimizer.param_groups, saved["groups"], strict=True):
+        own = {key: value for key, value in live.items() if key not in MEMBERSHIP}
+        if reader.has_mine(group["settings"]):
+            settings = reader.value(reader.mine(group["settings"]))
+        else:
+            reader.left_out.append(f"the settings of {show((name,))}")
+            settings = own
+        _check_class(name, optimizer, saved["class"], settings)
+        # A later release of torch may have added settings.
+        later = {key: own[key] for key in own if key in optimizer.defaults and key not in settings}
+        settings = {**settings, **later, **{k: own[k] for k in _LOCAL_SETTINGS if k in own}}
+        entries = _match_parameters(things, name, live["params"], group["parameters"])
+        groups.append(Group(live, settings, entries))
+    return groups
+
+
+def _match_parameters(
+    things: Things, name: str, params: Sequence[Tensor], entries: Sequence[dict[str, Any]]
+) -> list[tuple[Tensor, dict[str, Any]]]:
+    """By name where both sides have names for all, and else by position."""
+    names = [things.names.get(id(param)) for param in params]
+    by_name = {entry["name"]: entry for entry in entries}
+    if None not in names and None not in by_name:
+        for missing in (each for each in names if each not in by_name):
+            raise _misfit(name, f"{missing} is in another group than it was, or was in none")
+        entries = [by_name[each] for each in names]
+    for number, (param, entry) in enumerate(zip(params, entries, strict=True)):
+        if list(param.shape) != entry["shape"]:
+            raise _misfit(
+                name,
+                f"{names[number] or f'parameter {number} of a group'} has the shape "
+                f"{tuple(param.shape)}, and in the checkpoint {tuple(entry['shape'])}",
+            )
+    return list(zip(params, entries, strict=True))
+
+
+def _check_class(name: str, optimizer: Optimizer, saved: str, settings: dict[str, Any]) -> None:
+    """Another class can make sense of the state if it derives from the one that was saved."""
+    present = class_name(optimizer)
+    lineage = {kind.__name__ for kind in type(optimizer).__mro__}
+    if saved == present or (saved in lineage and not _is_built_in(optimizer)):
+        return
+    cause = f"it is a {present}, and the checkpoint's a {saved}"
+    is_known = _is_built_in(optimizer) and _is_built_in_name(saved)
+    if is_known or getattr(optimizer, "defaults", {}).keys() - {*settings, *_LOCAL_SETTINGS}:
+        raise _misfit(name, cause)
+    warnings.warn(f"Loading {show((name,))}, though {cause}.", stacklevel=1)
+
+
+def _is_built_in(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith(("torch.optim.", "distopt.optim."))
+
+
+def _is_built_in_name(name: str) -> bool:
+    return name == "Lamb" or name in torch.optim.__all__
+
+
+def _misfit(name: str, cause: str) -> Exception:
+    return ValueError(f"{show((name,))} doesn't fit: {cause}. {_SAME_OPTIMIZER}")

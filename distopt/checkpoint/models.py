@@ -1,0 +1,182 @@
+"""A model's entry: its state dict under the plain model's keys, with masters for weights."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distopt.checkpoint.outline import ELSEWHERE, Leaf, Outline
+from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
+from distopt.checkpoint.things import Things, plain_key
+from distopt.checkpoint.values import Node, Place, show
+from distopt.zero.ranges import without_gathering
+from distopt.zero.stage3.dropped import DroppedParameter
+
+SECTIONS = ("parameters", "buffers", "extra")
+_SAME_MODEL = "Build the model that was saved."
+
+
+def outline_model(
+    outline: Outline, things: Things, name: str, *, frozen: bool, rank: int
+) -> dict[str, Any]:
+    model = things.given[name]
+    entry: dict[str, Any] = {"kind": "model", **{each: {} for each in (*SECTIONS, "left_out")}}
+    params = dict(model.named_parameters(remove_duplicate=False))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    live_buffers = set(map(id, buffers.values()))
+    tied: dict[object, Node] = {}
+    for full_key, value in _state_of(model).items():
+        key = plain_key(model, full_key)
+        param = value if isinstance(value, nn.Parameter) else params.get(full_key)
+        is_buffer = param is None and (id(value) in live_buffers or full_key in buffers)
+        if param is not None and not (frozen or param.requires_grad):
+            entry["left_out"][key] = list(param.shape)
+        elif param is None and not is_buffer:
+            entry["extra"][key] = Leaf(outline.encode((name, key), value))
+        elif param is not None or rank == 0:
+            identity = _identity(value)
+            if identity not in tied:
+                tied[identity] = (
+                    outline.encode((name, key), value, is_copy=False)
+                    if is_buffer
+                    else outline_weight(outline, things, (name, key), value)
+                )
+            entry["buffers" if is_buffer else "parameters"][key] = Leaf(tied[identity])
+    return entry if rank == 0 else {**entry, "buffers": ELSEWHERE}
+
+
+def outline_weight(outline: Outline, things: Things, place: Place, param: Tensor) -> Node:
+    if (weights := things.weights_of(param)) is None:
+        return outline.encode(place, param)
+    span, values = weights.piece(param)
+    return outline.add(place, values, span=span, is_copy=not weights.is_divided)
+
+
+def plan_model(reader: Reader, things: Things, name: str) -> Callable[[], None]:
+    """Raise unless the model can be loaded. Returns the function that does it."""
+    model, entry = things.given[name], reader.things[name]
+    state = _state_of(model)
+    keys = {plain_key(model, key): key for key in state}
+    saved = {key: node for section in SECTIONS for key, node in entry[section].items()}
+    _check_keys(name, keys, [*saved, *entry["left_out"]])
+    for key, shape in entry["left_out"].items():
+        _check_shape((name, key), state[keys[key]], shape)
+
+    own = set(map(id, (*model.parameters(), *model.buffers())))
+    fills: dict[int, tuple[str, Tensor]] = {}
+    for key, node in saved.items():
+        place, target = (name, key), state[keys[key]]
+        if key in entry["parameters"]:
+            _check_is_for_these_ranks(reader, things, place, node, target)
+        if not reader.has_mine(node):
+            reader.left_out.append(show(place))
+            continue
+        node = reader.mine(node)
+        if isinstance(target, Tensor) and key not in entry["extra"]:
+            _check_shape(place, target, reader.sketch(node).shape)
+        source = tensor_name(node)
+        if source is None or id(target) not in own or not _is_dense(target):
+            state[keys[key]] = reader.value(node)
+        elif id(target) not in fills:
+            check_weight(reader, things, source, target)
+            fills[id(target)] = source, target
+        elif (other := fills[id(target)][0]) != source:
+            _check_equal(reader, place, source, other)
+
+    def apply() -> None:
+        load_weights(reader, things, fills.values())
+        for key in [key for key, each in state.items() if isinstance(each, DroppedParameter)]:
+            del state[key]
+        # For extra state, and the model's own hooks. A tensor that is in place is not copied.
+        with without_gathering():
+            model.load_state_dict(state, strict=False)
+
+    return apply
+
+
+def check_weight(reader: Reader, things: Things, source: str, target: Tensor) -> None:
+    weights = things.weights_of(target)
+    reader.check(source, None if weights is None else weights.piece(target)[0])
+
+
+def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tensor]]) -> None:
+    """A rank reads its own elements of weights that are in buckets, and is sent the rest."""
+    changed = set()
+    for source, target in fills:
+        changed.add(id(target))
+        if (weights := things.weights_of(target)) is not None:
+            reader.read(source, *weights.piece(target))
+        else:
+            with torch.inference_mode(target.is_inference()):
+                reader.fill(source, target)
+            torch.autograd.graph.increment_version(target)
+    for weights in things.weights:
+        weights.publish(changed)
+
+
+def _state_of(model: nn.Module) -> dict[str, Any]:
+    """With the parameters themselves, also those that are in shards."""
+    with without_gathering():
+        return model.state_dict(keep_vars=True)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if isinstance(tensor, DroppedParameter):
+        return True
+    is_plain = not nn.parameter.is_lazy(tensor) and type(tensor.detach()) is Tensor
+    return is_plain and tensor.layout == torch.strided
+
+
+def _identity(tensor: Tensor) -> object:
+    """Tied tensors are one object, or the same view of the same memory."""
+    if isinstance(tensor, DroppedParameter) or not _is_dense(tensor) or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _check_keys(name: str, present: Iterable[str], saved: Iterable[str]) -> None:
+    causes = [
+        f"only {side} has {', '.join(keys[:5])}" + f" and {len(keys) - 5} more" * (len(keys) > 5)
+        for side, keys in (
+            ("the model", sorted(set(present).difference(saved))),
+            ("the checkpoint", sorted(set(saved).difference(present))),
+        )
+        if keys
+    ]
+    if causes:
+        raise ValueError(f"{show((name,))} doesn't fit: {'; '.join(causes)}. {_SAME_MODEL}")
+
+
+def _check_shape(place: Place, target: Tensor, shape: Iterable[int]) -> None:
+    if nn.parameter.is_lazy(target) or target.is_meta:
+        raise ValueError(
+            f"{show(place)} has no memory to load into: it is lazy, or on the meta device. Run a "
+            "lazy model once, and pass a meta model through ZeroOptimizer(init=) or to_empty()."
+        )
+    if tuple(target.shape) != tuple(shape):
+        raise ValueError(
+            f"{show(place)} has the shape {tuple(target.shape)}, and in the checkpoint "
+            f"{tuple(shape)}. {_SAME_MODEL}"
+        )
+
+
+def _check_is_for_these_ranks(
+    reader: Reader, things: Things, place: Place, node: Node, target: Tensor
+) -> None:
+    weights = things.weights_of(target)
+    must_be_equal = weights is not None and things.is_common(weights)
+    if differs_by_rank(node) and (must_be_equal or not reader.has_mine(node)):
+        raise ValueError(
+            f"{show(place)} differs between the {reader.saved_on} ranks that saved it, as in local "
+            f"SGD, so it loads only on {reader.saved_on} ranks, and not under ZeroOptimizer. To "
+            "move it elsewhere, load it so, average the weights, and save again."
+        )
+
+
+def _check_equal(reader: Reader, place: Place, source: str, other: str) -> None:
+    if not torch.equal(reader.whole(source).double(), reader.whole(other).double()):
+        raise ValueError(
+            f"{show(place)} is tied to another weight, and in the checkpoint {source!r} and "
+            f"{other!r} differ. {_SAME_MODEL}"
+        )

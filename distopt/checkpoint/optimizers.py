@@ -1,0 +1,121 @@
+"""An optimizer's entry: its groups, and for each parameter the state as one process holds it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.checkpoint.models import outline_weight
+from distopt.checkpoint.outline import ELSEWHERE, Leaf, Outline
+from distopt.checkpoint.tensors import name_of
+from distopt.checkpoint.things import Things, members_of
+from distopt.checkpoint.values import Place, show
+from distopt.zero.ranges import ShardedState
+
+#: The keys of a group that are no settings.
+MEMBERSHIP = ("params", "param_names")
+
+
+def class_name(optimizer: Optimizer) -> str:
+    """Of the optimizer that does the stepping, through wrappers such as post-local SGD's."""
+    for inner in vars(optimizer).values():
+        if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
+            return class_name(inner)
+    return type(optimizer).__name__
+
+
+def outline_optimizer(outline: Outline, things: Things, name: str) -> dict[str, Any]:
+    sharded = things.sharded.get(name)
+    writer = _Writer(outline, things, name, sharded is not None and sharded.is_divided)
+    if sharded is None:
+        members = [writer.plain(each) for each in members_of(things.given[name])]
+    else:
+        members = [writer.sharded(each) for each in sharded.members()]
+    entry = {"kind": "optimizer", "members": members}
+    if sharded is not None and sharded.loss_scaler is not None:
+        scaler = sharded.loss_scaler.state_dict()
+        entry["loss_scaler"] = Leaf(outline.encode((name, "loss_scaler"), scaler))
+    return entry
+
+
+class _Writer:
+    def __init__(self, outline: Outline, things: Things, name: str, is_divided: bool) -> None:
+        self._outline, self._things, self._name = outline, things, name
+        self._is_divided = is_divided
+        self._count = 0
+
+    def plain(self, optimizer: Optimizer) -> dict[str, Any]:
+        saved = dict(optimizer.state_dict())
+        state, groups = dict(saved.pop("state", {})), saved.pop("param_groups", ())
+        if _sizes(groups) != _sizes(optimizer.param_groups):
+            raise TypeError(
+                f"The state dict of {show((self._name,))} is not in torch's format. Save its "
+                "state_dict() as a plain value, and load that with its load_state_dict()."
+            )
+        outlined = []
+        for group, live in zip(groups, optimizer.param_groups, strict=True):
+            entries = []
+            for number, param in zip(group["params"], live["params"], strict=True):
+                place, entry = self._parameter(param, param.dtype)
+                entry["state"] = Leaf(self._outline.encode(place, state.pop(number, {})))
+                entries.append(entry)
+            outlined.append(self._group(group, entries))
+        return self._member(optimizer, outlined, state, saved)
+
+    def sharded(self, member: ShardedState) -> dict[str, Any]:
+        member.check_can_be_saved()
+        optimizer = member.optimizer
+        groups = [
+            self._group(group, [self._sharded_parameter(member, p) for p in group["params"]])
+            for group in optimizer.param_groups
+        ]
+        common = {key: each for key, each in optimizer.state.items() if not torch.is_tensor(key)}
+        return self._member(optimizer, groups, common, {})
+
+    def _sharded_parameter(self, member: ShardedState, param: Tensor) -> dict[str, Any]:
+        outline, is_copy = self._outline, not self._is_divided
+        place, entry = self._parameter(param, member.stepped_as(param)[1])
+        leads, pairs = member.leads(param), []
+        for key, value in member.optimizer.state.get(param, {}).items():
+            if (span := member.span(param, key, value)) is not None:
+                node = outline.add((*place, key), value, span=span, is_copy=is_copy)
+            elif leads:
+                node = outline.encode((*place, key), value, is_copy=is_copy)
+            else:
+                continue
+            pairs.append([outline.encode(place, key), node])
+        entry["state"] = Leaf({"dict": pairs}) if leads else ELSEWHERE
+        # With no model in the checkpoint, nothing else would hold the masters.
+        weights = self._things.weights_of(param) if entry["name"] is None else None
+        if weights is not None and weights.piece(param)[1].dtype != param.dtype:
+            entry["master"] = Leaf(outline_weight(outline, self._things, (*place, "master"), param))
+        return entry
+
+    def _parameter(self, param: Tensor, dtype: torch.dtype) -> tuple[Place, dict[str, Any]]:
+        name = self._things.names.get(id(param))
+        place = (self._name, *name.split("/")) if name else (self._name, self._count)
+        self._count += 1
+        return place, {"name": name, "shape": list(param.shape), "dtype": name_of(dtype)}
+
+    def _group(self, group: Mapping[str, Any], parameters: list[Any]) -> dict[str, Any]:
+        settings = {key: value for key, value in group.items() if key not in MEMBERSHIP}
+        return {"settings": self._leaf("settings", settings), "parameters": parameters}
+
+    def _member(
+        self, optimizer: Optimizer, groups: list[Any], common: object, extra: object
+    ) -> dict[str, Any]:
+        return {
+            "class": class_name(optimizer),
+            "groups": groups,
+            "state": self._leaf("state", common),
+            "extra": self._leaf("extra", extra),
+        }
+
+    def _leaf(self, part: str, value: object) -> Leaf:
+        return Leaf(self._outline.encode((self._name, part), value))
+
+
+def _sizes(groups: Sequence[Mapping[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]

@@ -1,0 +1,162 @@
+"""An open checkpoint, from which a rank reads just the ranges that it needs."""
+
+import bisect
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt.checkpoint import manifest
+from distopt.checkpoint.shards import Shard, check_size
+from distopt.checkpoint.tensors import COPY_BYTES, DTYPES, memory_of
+from distopt.checkpoint.values import Node, decode
+from distopt.comm import world
+from distopt.comm.side_stream import HOST
+from distopt.zero.ranges import Span
+
+_MOST_OPEN_FILES = 64
+
+
+def differs_by_rank(node: Node) -> bool:
+    return isinstance(node, dict) and "by_rank" in node
+
+
+def tensor_name(node: Node) -> str | None:
+    """None unless the node is one dense tensor."""
+    return node.get("tensor") if isinstance(node, dict) else None
+
+
+class Reader:
+    """One rank's view of a checkpoint.
+
+    Attributes:
+        saved_on: The number of ranks that saved it.
+        left_out: What differs by rank, and has no place on the ranks that are loading.
+    """
+
+    def __init__(self, folder: Path, rank: int = 0, size: int = 1) -> None:
+        self.folder, self.rank, self.size = folder, rank, size
+        self._manifest = manifest.read(folder)
+        with self.trusting():
+            self.things: dict[str, Any] = dict(self._manifest["things"])
+            self.saved_on: int = self._manifest["world_size"]
+            self.checksum: str = self._manifest["crc32"]
+        self.left_out: list[str] = []
+        self._shards: dict[int, Shard] = {}
+        self._open: dict[int, Shard] = {}
+
+    def __enter__(self) -> "Reader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for shard in self._open.values():
+            shard.close()
+
+    def trusting(self) -> Any:
+        return manifest.trusting(self.folder / manifest.NAME)
+
+    def files(self) -> list[Path]:
+        shards = [self.folder / receipt["name"] for receipt in self._manifest["files"]]
+        return [self.folder / manifest.NAME, *shards]
+
+    def check_files(self) -> None:
+        """Between them, the ranks see that no shard is missing or cut short."""
+        for receipt in self._manifest["files"][self.rank :: self.size]:
+            check_size(self.folder, receipt)
+
+    def has_mine(self, node: Node) -> bool:
+        """False for a leaf that differs by rank, and was saved on another number of ranks."""
+        return not differs_by_rank(node) or self.saved_on == self.size
+
+    def mine(self, node: Node) -> Node:
+        return node["by_rank"][self.rank] if differs_by_rank(node) else node
+
+    def span(self, name: str) -> Span:
+        entry = self._manifest["tensors"][name]
+        shape = torch.Size(entry["shape"])
+        order = tuple(entry.get("order", range(len(shape))))
+        return Span(tuple(shape), order, range(shape.numel()))
+
+    def dtype(self, name: str) -> torch.dtype:
+        return DTYPES[self._manifest["tensors"][name]["dtype"]]
+
+    def sketch(self, node: Node) -> Any:
+        """The value with meta tensors, for which nothing is read."""
+        return decode(
+            node, lambda n: torch.empty(self.span(n).shape, dtype=self.dtype(n), device="meta")
+        )
+
+    def value(self, node: Node) -> Any:
+        """A tensor that was on a GPU goes to this rank's, if it has one."""
+
+        def fetch(name: str) -> Tensor:
+            kind = self._manifest["tensors"][name].get("device")
+            return self.whole(
+                name, world.device() if kind and kind == world.device().type else HOST
+            )
+
+        return decode(node, fetch)
+
+    def whole(
+        self, name: str, device: torch.device = HOST, dtype: torch.dtype | None = None
+    ) -> Tensor:
+        """A new tensor, with the strides that it was saved with."""
+        span = self.span(name)
+        flat = torch.empty(len(span.elements), dtype=dtype or self.dtype(name), device=device)
+        self.read(name, span, flat)
+        return span.shaped(flat).detach()
+
+    def fill(self, name: str, tensor: Tensor) -> None:
+        """Read into a tensor of the same shape, with any strides, dtype and device."""
+        span, target = Span.of(tensor), tensor.detach()
+        in_order = target.permute(span.order)
+        if in_order.is_contiguous() and not (target.is_conj() or target.is_neg()):
+            self.read(name, span, in_order.view(-1))
+        else:
+            target.copy_(self.whole(name))
+
+    def check(self, name: str, span: Span | None = None) -> None:
+        """Raise if reading these elements, or else all, would."""
+        saved = self.span(name)
+        is_cut_alike = span is not None and span.order == saved.order
+        if span is None or span.elements:
+            self._read(name, (span if span and is_cut_alike else saved).elements, None)
+
+    def read(self, name: str, span: Span, flat: Tensor) -> None:
+        """Read the elements of ``span`` into a contiguous tensor of any dtype and device."""
+        dtype, elements = self.dtype(name), span.elements
+        if not elements:
+            return
+        if span.order != self.span(name).order:
+            flat.copy_(span.flattened(self.whole(name)))
+        elif flat.device == HOST and flat.dtype == dtype:
+            self._read(name, elements, memory_of(flat))
+        else:
+            count = COPY_BYTES // dtype.itemsize
+            staging = torch.empty(min(count, len(elements)), dtype=dtype, device=HOST)
+            for start in range(0, len(elements), count):
+                part = elements[start : start + count]
+                self._read(name, part, memory_of(staging)[: len(part) * dtype.itemsize])
+                flat[start : start + count].copy_(staging[: len(part)])
+
+    def _read(self, name: str, elements: range, out: memoryview | None) -> None:
+        pieces, width = self._manifest["tensors"][name]["pieces"], self.dtype(name).itemsize
+        first = bisect.bisect_right(pieces, elements.start, key=lambda piece: piece[2])
+        for file, start, stop in pieces[first:]:
+            low, high = max(start, elements.start), min(stop, elements.stop)
+            if low >= high:
+                break
+            wanted = range((low - start) * width, (high - start) * width)
+            offset = (low - elements.start) * width
+            part = None if out is None else out[offset : offset + len(wanted)]
+            self._shard(file).read(name, (stop - start) * width, wanted, part)
+
+    def _shard(self, number: int) -> Shard:
+        """It stays open, so that a save which replaces this checkpoint can't take it away."""
+        if number not in self._shards:
+            self._shards[number] = Shard(self.folder, self._manifest["files"][number])
+        self._open[number] = self._shards[number]
+        if len(self._open) > _MOST_OPEN_FILES:
+            self._open.pop(next(iter(self._open))).close()
+        return self._shards[number]

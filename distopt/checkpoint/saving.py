@@ -1,0 +1,132 @@
+"""``save``: the ranks outline what they have, write their shards, and rank 0 publishes them."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from distopt.checkpoint.folder import Replacement, make_folder, shard_name
+from distopt.checkpoint.models import outline_model
+from distopt.checkpoint.optimizers import outline_optimizer
+from distopt.checkpoint.outline import Leaf, Outline, choose_writers, join_pieces, merge
+from distopt.checkpoint.shards import Receipt, write_shard
+from distopt.checkpoint.team import Team
+from distopt.checkpoint.things import Things, as_path
+
+
+def save(
+    path: str | os.PathLike[str],
+    things: Mapping[str, Any],
+    *,
+    frozen: bool = True,
+    process_group: "dist.ProcessGroup | None" = None,
+    collective: bool = True,
+) -> None:
+    """Write a checkpoint that :func:`load` reads on any number of ranks, at any stage.
+
+    Every rank calls it, and writes only its own part. A checkpoint that is in the folder already
+    stays whole until the new one is, whatever fails or is killed.
+
+    Args:
+        path: A folder that all ranks see. It is made if need be, and your files in it are kept.
+        things: By name: models, optimizers, anything with a ``state_dict``, and plain values.
+            What differs by rank is kept by rank, except a model's buffers, which are rank 0's.
+        frozen: False leaves out the parameters that need no gradient.
+        process_group: The ranks that save together. By default all.
+        collective: False for a rank that acts alone, with things that are not sharded.
+
+    Example:
+        >>> import tempfile, torch, distopt
+        >>> def train(folder):
+        ...     model = torch.nn.Linear(4, 2).to(distopt.device())
+        ...     optimizer = distopt.ZeroOptimizer(model, torch.optim.AdamW(model.parameters()))
+        ...     distopt.save(folder, {"model": model, "optimizer": optimizer, "step": 7})
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = distopt.launch(train, folder, world_size=2)
+        ...     distopt.load(folder, {"model": torch.nn.Linear(4, 2)})  # in a plain process
+        {'step': 7}
+    """
+    team = Team("save()", process_group, collective)
+    folder = team.each("", lambda: _check_arguments(path, frozen))
+    sorted_things, outline = Things(team, things), Outline()
+
+    def list_copies() -> dict[str, Any]:
+        _fill_in(outline, sorted_things, frozen, team.rank)
+        return outline.copies(compare=team.size > 1)
+
+    copies = team.collect("comparing", team.each("listing", list_copies))
+    outline.keep_share(team.rank, team.first("dividing", lambda: choose_writers(copies)))
+    outlines = team.collect("outlining", (outline.things, outline.pieces()))
+    content: dict[str, Any] = {"world_size": team.size, "files": []}
+    replacement = Replacement(folder)
+
+    def begin() -> str:
+        content["tensors"] = join_pieces([pieces for _, pieces in outlines])
+        content["things"] = merge([outlined for outlined, _ in outlines])
+        return replacement.begin(team.size)
+
+    try:
+        shard = folder / shard_name(team.first("beginning", begin), team.rank)
+        content["files"] = _write(team, shard, outline)
+        _prepare(team, shard, replacement, content)
+        team.first("publishing", lambda: _publish(replacement))
+    finally:
+        replacement.end()
+
+
+def _check_arguments(path: object, frozen: object) -> Path:
+    if not isinstance(frozen, bool):
+        raise TypeError(f"frozen is {frozen!r}. Pass True or False.")
+    return as_path("path", path)
+
+
+def _fill_in(outline: Outline, things: Things, frozen: bool, rank: int) -> None:
+    for name in things.of_kind("model"):
+        outline.things[name] = outline_model(outline, things, name, frozen=frozen, rank=rank)
+    for name in things.of_kind("optimizer"):
+        outline.things[name] = outline_optimizer(outline, things, name)
+    for kind in ("object", "value"):
+        for name, thing in things.of_kind(kind).items():
+            value = thing.state_dict() if kind == "object" else thing
+            outline.things[name] = {"kind": kind, "value": Leaf(outline.encode((name,), value))}
+
+
+def _write(team: Team, shard: Path, outline: Outline) -> list[Receipt]:
+    def write() -> Receipt:
+        make_folder(shard.parent)
+        pieces = {name: held for name, held in outline.tensors.items() if held.nbytes}
+        try:
+            return write_shard(shard, pieces)
+        except OSError as error:
+            error.filename = error.filename or str(shard)
+            raise
+
+    try:
+        return team.share("writing", write)
+    except BaseException:
+        # Rank 0 publishes only after a meeting that this rank will now never reach.
+        _discard(shard)
+        raise
+
+
+def _prepare(team: Team, shard: Path, replacement: Replacement, content: dict[str, Any]) -> None:
+    try:
+        team.first("checking", lambda: replacement.prepare(content))
+    except Exception:
+        # Rank 0 may not see this shard to delete it. But if contact is lost, it may yet publish.
+        if team.heard_failure:
+            _discard(shard)
+        raise
+
+
+def _publish(replacement: Replacement) -> None:
+    replacement.publish()
+    replacement.end()
+
+
+def _discard(shard: Path) -> None:
+    with suppress(OSError):
+        shard.unlink()

@@ -1,0 +1,198 @@
+"""Loading an optimizer: all state of a plain one, and this rank's part of a sharded one."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.checkpoint.matching import Group, match_groups, match_members
+from distopt.checkpoint.models import check_weight, load_weights
+from distopt.checkpoint.optimizers import MEMBERSHIP
+from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
+from distopt.checkpoint.tensors import DTYPES
+from distopt.checkpoint.things import Things, members_of
+from distopt.checkpoint.values import Node, decode, show
+from distopt.comm.side_stream import HOST
+from distopt.zero.ranges import ShardedState, Span
+
+Apply = Callable[[], None]
+
+
+def plan_optimizer(reader: Reader, things: Things, name: str) -> list[Apply]:
+    """Raise unless the optimizer can be loaded. Returns the functions that do it."""
+    entry, sharded = reader.things[name], things.sharded.get(name)
+    members: list[Any] = sharded.members() if sharded else members_of(things.given[name])
+    match_members(name, members, entry["members"])
+    plans = [
+        _Plan(reader, things, name, member, saved)
+        for member, saved in zip(members, entry["members"], strict=True)
+    ]
+    if sharded is None:
+        return [plan.load_plain for plan in plans]
+    steps: list[Apply] = [plan.load_sharded for plan in plans]
+    steps.append(partial(sharded.note_load, "load()"))
+    if sharded.loss_scaler is not None and "loss_scaler" in entry:
+        if reader.has_mine(entry["loss_scaler"]):
+            scale = reader.value(reader.mine(entry["loss_scaler"]))
+            steps.append(partial(sharded.loss_scaler.load_state_dict, scale))
+        else:
+            reader.left_out.append(f"the loss scale of {show((name,))}")
+    return steps
+
+
+class _Plan:
+    """For one plain optimizer, by itself or inside a wrapper.
+
+    Two states must never be in memory at once. So where there is one already, the new one is only
+    checked now, and read when the old one has gone.
+    """
+
+    def __init__(
+        self, reader: Reader, things: Things, name: str, member: Any, saved: dict[str, Any]
+    ) -> None:
+        self._reader, self._things = reader, things
+        self._sharded = member if isinstance(member, ShardedState) else None
+        self._optimizer: Optimizer = member.optimizer if self._sharded else member
+        self._groups = match_groups(reader, things, name, self._optimizer, saved)
+        entries = [(g, param, entry) for g in self._groups for param, entry in g.entries]
+
+        must_be_equal = name in things.sharded and things.is_common(things.sharded[name])
+        leaves = [saved["state"], *(entry["state"] for *_, entry in entries)]
+        if any(differs_by_rank(n) and (must_be_equal or not reader.has_mine(n)) for n in leaves):
+            reader.left_out.append(f"the state of {show((name,))}")
+            self._common, self._nodes = {}, []
+        else:
+            self._common = reader.value(reader.mine(saved["state"]))
+            self._nodes = [(*each, reader.mine(each[2]["state"])) for each in entries]
+        self._extra = self._read_extra(name, saved["extra"])
+        self._masters = self._check_masters((param, entry) for _, param, entry in entries)
+
+        self._states: dict[int, Any] | None = None
+        if self._can_drop_state() and any(self._optimizer.state.values()):
+            self._read_states(only_check=True)
+        else:
+            self._states = self._read_states()
+
+    def load_plain(self) -> None:
+        optimizer, states = self._optimizer, self._new_states()
+        params = [param for group in self._groups for param, _ in group.entries]
+        numbers = {id(param): number for number, param in enumerate(params)}
+        groups = [
+            {**group.settings, "params": [numbers[id(param)] for param, _ in group.entries]}
+            for group in self._groups
+        ]
+        state = {numbers[key]: each for key, each in states.items()} | self._common
+        optimizer.load_state_dict({**self._extra, "state": state, "param_groups": groups})
+        # torch has cast every tensor to its parameter's dtype, fp32 state of bf16 weights too.
+        for _, param, entry, _ in self._nodes:
+            if DTYPES[entry["dtype"]] == param.dtype and id(param) in states:
+                _restore_dtypes(getattr(optimizer, "state", {}).get(param, {}), states[id(param)])
+
+    def load_sharded(self) -> None:
+        assert self._sharded is not None
+        optimizer, states = self._optimizer, self._new_states()
+        optimizer.state.update(self._common)
+        for live, settings, entries in self._groups:
+            # In place, so that whoever holds the dict, such as a scheduler, still sets the rate.
+            membership = {key: live[key] for key in MEMBERSHIP if key in live}
+            live.clear()
+            live.update({**membership, **settings})
+            for param, _ in entries:
+                if id(param) in states:
+                    self._sharded.put(param, states[id(param)])
+        # As in torch's own load: this is where each class upgrades older state.
+        optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+        load_weights(self._reader, self._things, self._masters)
+
+    def _can_drop_state(self) -> bool:
+        return self._sharded is not None or self._loads_as_torch_does()
+
+    def _loads_as_torch_does(self) -> bool:
+        return type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+
+    def _new_states(self) -> dict[int, Any]:
+        if self._can_drop_state():
+            self._optimizer.state.clear()
+        states, self._states = self._states, None
+        return self._read_states() if states is None else states
+
+    def _read_extra(self, name: str, node: Node) -> dict[str, Any]:
+        """What the class has added to torch's state dict, such as an averager's count."""
+        if self._reader.has_mine(node):
+            return self._reader.value(self._reader.mine(node))
+        self._reader.left_out.append(f"the additions to the state dict of {show((name,))}")
+        own = {} if self._sharded else self._optimizer.state_dict()
+        return {key: value for key, value in own.items() if key not in ("state", "param_groups")}
+
+    def _check_masters(
+        self, entries: Iterable[tuple[Tensor, dict[str, Any]]]
+    ) -> list[tuple[str, Tensor]]:
+        """Those that were saved without their model, and that no model is about to set."""
+        reader, things, masters = self._reader, self._things, []
+        for param, entry in entries if self._sharded else ():
+            source = tensor_name(entry.get("master"))
+            if source is not None and id(param) not in things.names and things.weights_of(param):
+                check_weight(reader, things, source, param)
+                masters.append((source, param))
+        return masters
+
+    def _read_states(self, *, only_check: bool = False) -> dict[int, Any]:
+        """By the ``id`` of the parameter."""
+        states = {}
+        for group, param, entry, node in self._nodes:
+            if not isinstance(node, dict) or "dict" not in node:
+                states[id(param)] = self._reader.value(node)
+            elif node["dict"]:
+                state = states[id(param)] = {}
+                for key_node, value in node["dict"]:
+                    key = self._reader.value(key_node)
+                    state[key] = self._read_entry(group, param, entry, key, value, only_check)
+        return states
+
+    def _read_entry(
+        self,
+        group: Group,
+        param: Tensor,
+        entry: dict[str, Any],
+        key: object,
+        node: Node,
+        only_check: bool,
+    ) -> Any:
+        reader, sharded = self._reader, self._sharded
+        if sharded is not None and not sharded.holds(param):
+            return reader.sketch(node)
+        span = None if sharded is None else sharded.span(param, key, reader.sketch(node))
+        device, stepped = sharded.stepped_as(param) if sharded else (param.device, param.dtype)
+        if key == "step" and not (group.settings.get("fused") or group.settings.get("capturable")):
+            device = HOST
+        casts = key != "step" and DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
+
+        def fetch(name: str) -> Tensor:
+            saved, dtype = reader.span(name), reader.dtype(name)
+            if span is not None and saved.shape != span.shape:
+                raise ValueError(
+                    f"The state {name!r} has the shape {saved.shape}, and its parameter "
+                    f"{span.shape}. Load the state of the same kind of optimizer."
+                )
+            # Fused kernels need state that is laid out as its parameter is.
+            like = span or (Span.of(param) if saved.shape == param.shape and not sharded else saved)
+            if only_check:
+                reader.check(name, like)
+                return reader.sketch({"tensor": name})
+            dtype = stepped if casts and dtype.is_floating_point else dtype
+            flat = torch.empty(len(like.elements), dtype=dtype, device=device)
+            reader.read(name, like, flat)
+            return flat if span else like.shaped(flat).detach()
+
+        return decode(node, fetch)
+
+
+def _restore_dtypes(loaded: dict[Any, Any], saved: object) -> None:
+    for key, value in saved.items() if isinstance(saved, dict) else ():
+        cast = loaded.get(key)
+        is_cast = torch.is_tensor(cast) and torch.is_tensor(value) and cast.dtype != value.dtype
+        if is_cast and key != "step" and cast.shape == value.shape:
+            loaded[key] = value

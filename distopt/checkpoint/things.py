@@ -1,0 +1,151 @@
+"""The user's ``things``, sorted into kinds, with the shards that lie behind them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.optim import Optimizer
+
+from distopt.checkpoint.team import Team
+from distopt.checkpoint.values import show
+from distopt.comm.agreement import Topic
+from distopt.zero.ranges import ShardedOptimizer, ShardedWeights
+from distopt.zero.stage3.dropped import DroppedParameter
+from distopt.zero.stepping.wrapped import parameters_of, stepper_of
+
+_THINGS = Topic("their things", "Pass the same names, for the same kinds of thing, on every rank.")
+
+
+def as_path(argument: str, path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise TypeError(f"{argument} is {path!r:.80}. Pass a path, as a string or a Path.")
+    if "://" in (text := os.fsdecode(path)):
+        raise ValueError(f"{argument} is the URL {text!r}. Pass a path on a mounted file system.")
+    return Path(text).expanduser()
+
+
+def kind_of(thing: object) -> str:
+    if isinstance(thing, nn.Module):
+        return "model"
+    if members_of(thing):
+        return "optimizer"
+    has_state = callable(getattr(thing, "state_dict", None)) and not isinstance(thing, type)
+    return "object" if has_state else "value"
+
+
+def members_of(thing: Any) -> list[Optimizer]:
+    """A list of plain optimizers is one thing, as it is to ZeroOptimizer."""
+    members = list(thing) if isinstance(thing, list | tuple) else [thing]
+    return members if all(isinstance(each, Optimizer) for each in members) else []
+
+
+def plain_key(model: nn.Module, key: str) -> str:
+    """A state dict's key, without what DDP and ``torch.compile`` add to it."""
+    kept = []
+    module: nn.Module | None = model
+    for part in key.split("."):
+        is_replicated = isinstance(module, DistributedDataParallel | DataParallel)
+        if part != "_orig_mod" and not (is_replicated and part == "module"):
+            kept.append(part)
+        module = None if module is None else module._modules.get(part)
+    return ".".join(kept)
+
+
+class Things:
+    """Collective to build. Afterwards the masters are up to date, and all state is divided.
+
+    Attributes:
+        names: The first name of each of the models' parameters, by its ``id``.
+        sharded: The wrappers among the optimizers.
+        weights: The buckets that hold any of the parameters.
+    """
+
+    def __init__(self, team: Team, things: Mapping[str, Any]) -> None:
+        self._team, self.given = team, things
+        self.kinds: dict[str, str] = {}
+        self.names: dict[int, str] = {}
+        self.sharded: dict[str, ShardedOptimizer] = {}
+        found = team.each("", self._survey)
+        team.compare("its things", {_THINGS: dict(sorted(self.kinds.items()))})
+        # The garbage collector may have taken a dropped wrapper on some ranks only.
+        everywhere = set.intersection(*team.share("its shards", lambda: set(found)))
+        self.weights: list[ShardedWeights] = [found[key] for key in sorted(everywhere)]
+        for each in (*self.sharded.values(), *self.weights):
+            each.catch_up(team.call, collective=team.collective and each.peers is team.peers)
+
+    def of_kind(self, kind: str) -> dict[str, Any]:
+        """By name, so that the order of the dict may differ by rank."""
+        return {name: self.given[name] for name in sorted(self.kinds) if self.kinds[name] == kind}
+
+    def weights_of(self, param: Tensor) -> ShardedWeights | None:
+        """None for a parameter that is read and written where it is."""
+        found = next((each for each in self.weights if each.holds(param)), None)
+        if found is None and isinstance(param, DroppedParameter):
+            raise self._out_of_reach(self.names.get(id(param), "A parameter"))
+        return found
+
+    def is_common(self, sharded: ShardedWeights | ShardedOptimizer) -> bool:
+        """Whether all ranks train it as one, so that it can't take values that differ by rank."""
+        return sharded.peers is self._team.peers and self._team.size > 1
+
+    def _survey(self) -> dict[int, ShardedWeights]:
+        if not isinstance(self.given, Mapping):
+            raise TypeError(
+                f"things is a {type(self.given).__name__}. Pass a dict, such as "
+                '{"model": model, "optimizer": optimizer}.'
+            )
+        for name, thing in self.given.items():
+            if not isinstance(name, str):
+                raise TypeError(f"things has the key {name!r}. Name each thing with a string.")
+            self.kinds[name] = kind_of(thing)
+        params: list[Tensor] = []
+        for name, model in self.of_kind("model").items():
+            for key, param in model.named_parameters():
+                self.names.setdefault(id(param), f"{name}/{plain_key(model, key)}")
+                params.append(param)
+        for name, thing in self.of_kind("optimizer").items():
+            self._survey_optimizer(name, thing)
+            params += [param for each in members_of(thing) for param in parameters_of(each)]
+        return {
+            next(n for n, param in enumerate(params) if each.holds(param)): each
+            for each in ShardedWeights.holding(params)
+            if self._can_use(each)
+        }
+
+    def _survey_optimizer(self, name: str, thing: Any) -> None:
+        if (sharded := ShardedOptimizer.of(thing)) is not None:
+            if sharded.is_divided and sharded.peers is not self._team.peers:
+                raise self._out_of_reach(show((name,)))
+            self.sharded[name] = sharded
+        elif any(stepper_of(each) or ShardedOptimizer.of(each) for each in members_of(thing)):
+            raise TypeError(
+                f"{show((name,))} is an optimizer inside a ZeRO wrapper, or a list of wrappers. "
+                "Pass each wrapper itself, under a name of its own."
+            )
+
+    def _can_use(self, weights: ShardedWeights) -> bool:
+        """If not, a rank that acts alone makes do with the parameters themselves."""
+        team = self._team
+        is_in_reach = weights.peers is team.peers or not weights.is_divided
+        if team.collective and not is_in_reach:
+            raise self._out_of_reach("The model")
+        if team.collective and weights.is_gathered():
+            raise RuntimeError(
+                f"{team.call} can't run inside `with optimizer.gathered():` at stage 3, where the "
+                "model uses a copy of the shards. Call it after the block."
+            )
+        return is_in_reach and not weights.is_gathered()
+
+    def _out_of_reach(self, what: str) -> Exception:
+        if self._team.collective:
+            return ValueError(
+                f"{what} is sharded over another process group than that of {self._team.call}. "
+                "Pass the optimizer's group as process_group=, and each group a folder of its own."
+            )
+        return ValueError(
+            f"{what} is sharded, so one rank has only a part of it. Call {self._team.call} on "
+            "every rank, without collective=False."
+        )
