@@ -1,5 +1,6 @@
 """Distributed optimizers for PyTorch."""
 
+from distopt.checkpoint import export, load, save
 from distopt.comm.transport import Traffic
 from distopt.comm.world import device, init, rank, world_size
 from distopt.launcher.failure import WorkerError
@@ -28,9 +29,12 @@ __all__ = [
     "ZeroRedundancyOptimizer",
     "device",
     "estimate_memory",
+    "export",
     "init",
     "launch",
+    "load",
     "rank",
     "report",
+    "save",
     "world_size",
 ]
