@@ -50,7 +50,7 @@ class Cohort:
 class ShardableOptimizer(Optimizer, ABC):
     """An optimizer with three paths, each of which honours ``ShardTerms``.
 
-    Nothing is remembered by a tensor's identity: ZeRO brings new pieces to every step.
+    Nothing is remembered by a tensor's identity: ZeRO brings other pieces to each call.
     """
 
     _terms = ShardTerms()
@@ -143,7 +143,7 @@ class ShardableOptimizer(Optimizer, ABC):
         state_of, copy_of, age_of = self.state.get, self._terms.copies.get, self._age
         for param in group["params"]:
             if (gradient := param.grad) is not None:
-                state, copy = state_of(param) or {}, copy_of(id(param))
+                state, copy = state_of(param, {}), copy_of(id(param))
                 age = age_of(state) if state else None
                 copy_dtype = None if copy is None else copy.dtype
                 key = (age, gradient.layout, param.device, param.dtype, copy_dtype)

@@ -26,6 +26,8 @@ class Bucket:
             is gathered from. There it is the master itself, unless that is offloaded.
         master: This rank's elements as the optimizer updates them. None while all are frozen.
         stream: Copies to and from the host, if the master is offloaded.
+        row_length: Above 0 if the bucket is one table, and travels as rows.
+        used_rows: For a table, which rows of the shard its gradient has.
     """
 
     def __init__(
@@ -44,6 +46,8 @@ class Bucket:
         self.gradient_bytes = length * self.master_dtype.itemsize
         self.own = shard_range(length, shards, rank % shards)
         self.places = {slot: overlap(slot.span, self.own, origin=self.own.start) for slot in slots}
+        self.row_length = slots[0].trained_row_length()
+        self.used_rows: Tensor | None = None
         self.full: Tensor | None = None
         self.shard = self.empty(0)
         self.master: Tensor | None = None
@@ -163,11 +167,9 @@ class Bucket:
         return self.master is not None and self.master.dtype != self.shard.dtype
 
     @contextmanager
-    def beside_master(self) -> Iterator[Tensor]:
-        """The shard on the master's device, for a step to read and write."""
-        if self.stream is None:
-            yield self.shard
-            return
+    def on_host(self) -> Iterator[Tensor]:
+        """The shard beside its offloaded master, for a step to read and write."""
+        assert self.stream is not None
         on_host = self.stream.to_host(self.shard)
         yield on_host
         self.stream.copy(self.shard, on_host).wait()

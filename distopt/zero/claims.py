@@ -37,6 +37,7 @@ def describe_layout(slots: Iterable[Slot]) -> dict[str, str]:
     """With the options and the model's description, this decides the layout."""
     return {
         slot.name: f"{slot.dtype} on {slot.device.type}, strides {slot.strides}, unit {slot.unit}"
+        + (", sparse" if slot.row_length else "")
         for slot in slots
     }
 

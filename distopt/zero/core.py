@@ -18,6 +18,7 @@ from distopt.zero.slots import Slot, survey
 from distopt.zero.stage3.lender import Lender
 from distopt.zero.stage3.schedule import InRounds
 from distopt.zero.stepping.wrapped import divide, guard, parameters_of
+from distopt.zero.update import Update
 from distopt.zero.weights import Weights
 
 #: Those that are in use.
@@ -52,6 +53,7 @@ class Core:
         for each in self.wrapped:
             guard(each)
         self._members: list[int] = []
+        self._update: tuple[object, Update] | None = None
         self.follow_groups()
         self._retirement: str | None = None
         CORES.add(self)
@@ -88,6 +90,20 @@ class Core:
         gradients.compare_exposed(exposed, phase)
         for optimizer, stepper in self.wrapped:
             stepper.place(optimizer)
+
+    def update(self) -> Update:
+        """For the present gradients, after ``meet``."""
+        gradients, buckets = self.gradients, self.weights.buckets
+        basis = (
+            gradients.live.copy(),
+            self._members,
+            [len(group["params"]) for each in self.optimizers for group in each.param_groups],
+            [len(stepper.placed) for _, stepper in self.wrapped],
+            [(b.shard.data_ptr(), b.master is None or b.master.data_ptr()) for b in buckets],
+        )
+        if self._update is None or self._update[0] != basis:
+            self._update = basis, Update(self.weights, self.wrapped, gradients.piece_if_live)
+        return self._update[1]
 
     def add_group(self, optimizer: Optimizer, group: dict[str, object]) -> None:
         """Parameters that the model has gained since wrapping take rank 0's values. Collective."""
@@ -137,6 +153,7 @@ class Core:
         self._retirement = reason
         self.schedule.remove_hooks()
         self.gradients.reducer.accumulators.clear()
+        self._update = None
         CORES.discard(self)
 
     def _new_slots(self) -> list[Slot]:

@@ -107,13 +107,16 @@ def _estimate(
         first = members[min(plan.offsets)]
         trainable, own = first.param.requires_grad, shard_range(plan.length, shards, 0)
         width, master_width = first.dtype.itemsize, master_dtype(first.dtype).itemsize
-        outlines.append(Outline(plan.length, first.dtype, first.unit, trainable))
+        is_table = bool(first.trained_row_length())
+        outlines.append(
+            Outline(len(own) if is_table else plan.length, first.dtype, first.unit, trainable)
+        )
         master_is_shard = trainable and options.stage == 3 and not options.offload
         kept = len(own) if options.stage == 3 else plan.length
         weights += kept * (master_width if master_is_shard else width)
         if not trainable:
             continue
-        in_place = options.reduces_in_place(world_size)
+        in_place = options.reduces_in_place(world_size) and not is_table
         gradients += (plan.length if in_place else len(own)) * master_width
         if options.offload or (width != master_width and not master_is_shard):
             state += len(own) * master_width

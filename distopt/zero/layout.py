@@ -4,6 +4,7 @@ Invariant: a bucket divides into equal shards, and every shard and every tensor 
 16-byte boundary. The rank is no input, so all ranks compute the same layout.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
@@ -17,12 +18,16 @@ _LARGEST_DEFAULT_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Item:
-    """A tensor to place. Only items of one ``kind`` share a bucket."""
+    """A tensor to place. Only items of one ``kind`` share a bucket.
+
+    An item with a ``row_length`` gets a bucket of its own, which is cut between rows.
+    """
 
     numel: int
     weight_bytes: int
     gradient_bytes: int
     kind: Hashable
+    row_length: int = 0
 
 
 @dataclass
@@ -48,9 +53,10 @@ def plan_buckets(items: Sequence[Item], world_size: int, capacity: int) -> list[
     plans: list[Plan] = []
     filling: dict[Hashable, Plan] = {}
     for position, item in reversed(list(enumerate(items))):
-        plan = filling.get(item.kind)
+        kind = (item.kind, position if item.row_length else None)
+        plan = filling.get(kind)
         if plan is None or _is_full(plan, item, capacity):
-            plan = filling[item.kind] = Plan()
+            plan = filling[kind] = Plan()
             plans.append(plan)
         plan.offsets[position] = plan.length
         plan.length += _round_up(item.numel, _alignment(item))
@@ -77,7 +83,7 @@ def _is_full(plan: Plan, item: Item, capacity: int) -> bool:
 
 
 def _alignment(item: Item) -> int:
-    return max(ALIGNMENT_BYTES // item.weight_bytes, 1)
+    return math.lcm(max(ALIGNMENT_BYTES // item.weight_bytes, 1), item.row_length or 1)
 
 
 def _round_up(count: int, multiple: int) -> int:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from distopt.precision.masters import master_dtype
+from distopt.zero.bucket import Bucket
 from distopt.zero.core import Core
 from distopt.zero.gradients.reducer import may_fly
 from distopt.zero.options import Options
@@ -40,7 +41,7 @@ class Memory:
 
 
 class Outline(NamedTuple):
-    """A bucket, without its tensors."""
+    """A bucket, without its tensors. A table never travels whole, so its length is a shard's."""
 
     length: int
     dtype: torch.dtype
@@ -64,7 +65,7 @@ def measure(core: Core) -> Memory:
         optimizer=masters + sum(t.nbytes for t in state if isinstance(t, Tensor) and t.dim()),
         buffers=buffer_bytes(
             core.model,
-            [Outline(b.length, b.dtype, b.unit, b.master is not None) for b in buckets],
+            list(map(_outline, buckets)),
             [slot for stepper in steppers for slot in stepper.owned()],
             weights.options,
             weights.transport.size,
@@ -72,6 +73,11 @@ def measure(core: Core) -> Memory:
         ),
         offload=weights.options.offload,
     )
+
+
+def _outline(bucket: Bucket) -> Outline:
+    length = len(bucket.own) if bucket.row_length else bucket.length
+    return Outline(length, bucket.dtype, bucket.unit, bucket.master is not None)
 
 
 def add_up(*, weights: int, gradients: int, optimizer: int, buffers: int, offload: bool) -> Memory:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from distopt.comm.transport import Traffic
 from distopt.precision.norms import clip_factor
 from distopt.precision.scalers import LossScaler
-from distopt.zero import saving, update
+from distopt.zero import saving
 from distopt.zero.checks import check_step_settings
 from distopt.zero.claims import SETTINGS
 from distopt.zero.core import release
@@ -24,6 +24,7 @@ from distopt.zero.memory import Memory, measure
 from distopt.zero.meta import Init
 from distopt.zero.options import Options
 from distopt.zero.stage3.units import UnitChoice
+from distopt.zero.step import apply_gradients, gradient_norm, multiply, weight_norm
 from distopt.zero.wrapping import Arguments, move_buffers, wrap
 
 
@@ -125,7 +126,7 @@ class ZeroOptimizer(Front):
                 raise objection
             self._last_norm = factor = None
             if scaler is not None or max_norm is not None:
-                norm = update.gradient_norm(core, 2)
+                norm = gradient_norm(core, 2)
                 self._last_norm = core.schedule.backwards, norm
                 if scaler is not None:
                     self.overflow = not math.isfinite(norm)
@@ -133,7 +134,7 @@ class ZeroOptimizer(Front):
                 if max_norm is not None:
                     factor = clip_factor(norm, max_norm)
             if not self.overflow:
-                update.apply_gradients(core, factor)
+                apply_gradients(core, factor)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -173,8 +174,8 @@ class ZeroOptimizer(Front):
         error = None if max_norm >= 0 else ValueError(f"max_norm is {max_norm}. Pass 0 or more.")
         settings = {"max_norm": max_norm, "norm_type": order}
         self._core.meet("optimizer.clip_grad_norm_()", {SETTINGS: settings}, error=error)
-        norm = update.gradient_norm(self._core, order)
-        update.multiply(self._core, clip_factor(norm, max_norm))
+        norm = gradient_norm(self._core, order)
+        multiply(self._core, clip_factor(norm, max_norm))
         return norm
 
     def grad_norm(self) -> Tensor:
@@ -187,12 +188,12 @@ class ZeroOptimizer(Front):
         if self._last_norm is not None and self._last_norm[0] == self._core.schedule.backwards:
             return self._last_norm[1].clone()
         self._core.meet("grad_norm()")
-        return update.gradient_norm(self._core, 2)
+        return gradient_norm(self._core, 2)
 
     def weight_norm(self) -> Tensor:
         """The 2-norm of the optimizer's parameters, from the masters where there are some."""
         self._core.meet("weight_norm()")
-        return update.weight_norm(self._core)
+        return weight_norm(self._core)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of the model's parameters. Around a list, call this on one of its members."""

@@ -19,7 +19,8 @@ class Slot:
 
     ``dtype``, ``device`` and ``strides`` are those that it has while it is wrapped. Its elements
     lie in a bucket in the order of their addresses. ``bucket`` is None for a frozen parameter
-    below stage 3, which stays where it is.
+    below stage 3, which stays where it is. ``row_length`` is 0 unless it is the table of a sparse
+    embedding.
     """
 
     index: int
@@ -32,6 +33,7 @@ class Slot:
     original_dtype: torch.dtype
     original_class: type[nn.Parameter]
     unit: int = ROOT_UNIT
+    row_length: int = 0
     bucket: int | None = None
     span: range = range(0)
     in_optimizer: bool = False
@@ -39,6 +41,10 @@ class Slot:
     @property
     def numel(self) -> int:
         return self.shape.numel()
+
+    def trained_row_length(self) -> int:
+        """A frozen table is laid out like any other weight."""
+        return self.row_length if self.param.requires_grad else 0
 
     def shaped(self, flat: Tensor, offset: int = 0) -> Tensor:
         """View the elements of ``flat`` from ``offset`` on in this parameter's shape."""
@@ -66,6 +72,7 @@ def survey(
         if getattr(module, "running_mean", None) is not None
         for param in module.parameters(recurse=False)
     }
+    tables = sparse_tables(model)
     return [
         Slot(
             index=index,
@@ -78,10 +85,28 @@ def survey(
             original_dtype=param.dtype,
             original_class=type(param),
             unit=(units or {}).get(id(param), ROOT_UNIT),
+            row_length=param.shape[1] if id(param) in tables else 0,
         )
         for index, (name, param) in enumerate(model.named_parameters())
         if only is None or id(param) in only
     ]
+
+
+def sparse_tables(model: nn.Module) -> set[int]:
+    """The ``id`` of each weight of a sparse embedding. One that a dense layer shares is dense."""
+    sparse: set[int] = set()
+    dense: set[int] = set()
+    for module in model.modules():
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        for name, param in module._parameters.items():
+            is_table = is_sparse and name == "weight" and param is not None and _lies_by_rows(param)
+            (sparse if is_table else dense).add(id(param))
+    return sparse - dense
+
+
+def _lies_by_rows(table: Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return table.numel() > 0 and table.is_contiguous()
 
 
 def _is_castable(param: Tensor) -> bool:
@@ -119,6 +144,7 @@ def plan_for(slots: Sequence[Slot], world_size: int, capacity: int) -> list[Plan
             weight_bytes=slot.dtype.itemsize,
             gradient_bytes=master_dtype(slot.dtype).itemsize,
             kind=(slot.unit, slot.device, slot.dtype, slot.param.requires_grad),
+            row_length=slot.trained_row_length(),
         )
         for slot in slots
     ]

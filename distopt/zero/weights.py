@@ -160,12 +160,15 @@ class Weights:
         self._versions.update({bucket.index: bucket.version() for bucket in buckets})
         self._loose_versions.update({slot: slot.param._version for slot in loose})
 
-    def publish(self, bucket: Bucket, changed: Sequence[Slot], cargo: Cargo) -> Handle:
-        """Bring this rank's new shard of the weights to every rank."""
-        # Autograd must notice, as it does in a plain step, if it has saved the old weights.
+    def note_change(self, bucket: Bucket, changed: Sequence[Slot]) -> None:
+        """Autograd must notice, as it does in a plain step, if it has saved the old weights."""
         torch.autograd.graph.increment_version([slot.param for slot in changed])
         if bucket.index in self._versions:
             self._versions[bucket.index] += len(changed)
+
+    def publish(self, bucket: Bucket, changed: Sequence[Slot], cargo: Cargo) -> Handle:
+        """Bring this rank's new shard of the weights to every rank."""
+        self.note_change(bucket, changed)
         if bucket.full is None or self.shards == 1:
             return Handle()
         return self.transport.gather(bucket.full, cargo)

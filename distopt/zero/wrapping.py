@@ -70,6 +70,8 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
     with agreement.checking(_PHASE) as same:
         slots = _survey(model, options, units, device, devices)
         checks.check_tensors(slots, options)
+        if options.stage == 3 and optimizers:
+            checks.check_no_tables(slots)
         transport_name = choose_transport(group, {slot.device for slot in slots})
         same[claims.MODEL] = claims.describe_layout(slots)
         same[claims.SETTINGS] = {"DISTOPT_TRANSPORT": transport_name}

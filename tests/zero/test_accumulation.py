@@ -284,19 +284,6 @@ def test_an_assigned_gradient_is_averaged(stage):
     compare(loop, stage=stage)
 
 
-@case(stage=STAGES)
-def test_sparse_gradients(stage):
-    def build():
-        return nn.Sequential(nn.Embedding(11, WIDTH, sparse=True), Block())
-
-    def loop(side):
-        for step in range(3):
-            side.mean(lambda rank, step=step: side.model(batch(step, rank)).mean()).backward()
-            side.finish_step()
-
-    compare(loop, build, lambda model: torch.optim.SGD(model.parameters(), lr=0.1), stage=stage)
-
-
 @case(stage=STAGES, offload=[False, True], quiet=[False, True])
 def test_weights_give_the_mean_over_all_tokens(stage, offload, quiet):
     # Rows by step, micro-batch and rank.

@@ -170,7 +170,7 @@ def test_each_optimizer_and_precision(stage, name, precision):
     check(OPTIMIZERS[name], OPTIMIZERS[name], precision, "shm", stage=stage)
 
 
-def test_every_optimizer_of_torch_is_in_the_contract_or_refused():
+def test_every_optimizer_of_torch_is_in_the_contract_or_refused_or_sparse():
     kinds = {each for each in vars(optim).values() if isinstance(each, type)} - {optim.Optimizer}
     built = {type(each) for build in OPTIMIZERS.values() for each in build([*Net().parameters()])}
     assert kinds - built == {optim.LBFGS, optim.SparseAdam}

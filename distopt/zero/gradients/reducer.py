@@ -7,6 +7,7 @@ from distopt.comm.spans import span
 from distopt.comm.transport import Wire
 from distopt.zero.bucket import Bucket
 from distopt.zero.gradients.accumulator import Accumulator, InPlaceAccumulator, ShardAccumulator
+from distopt.zero.gradients.table import TableAccumulator
 from distopt.zero.slots import Slot, to_mask
 from distopt.zero.weights import Weights
 
@@ -38,9 +39,10 @@ class Reducer:
     def add_accumulators(self) -> None:
         """Give every trainable bucket a place for its gradients."""
         in_place = self._weights.options.reduces_in_place(self._transport.size)
-        kind = InPlaceAccumulator if in_place else ShardAccumulator
+        dense = InPlaceAccumulator if in_place else ShardAccumulator
         for bucket in self._weights.buckets:
             if bucket.master is not None and bucket.index not in self.accumulators:
+                kind = TableAccumulator if bucket.row_length else dense
                 self.accumulators[bucket.index] = kind(bucket, self._transport)
 
     def of(self, slot: Slot) -> Accumulator:

@@ -74,10 +74,10 @@ class Gradients:
 
     def add(self, slot: Slot, gradient: Tensor, factor: float, *, ours: bool) -> None:
         """Add this rank's term to a parameter's gradient."""
-        gradient = gradient.detach()
-        if gradient.layout != torch.strided:
+        gradient, accumulator = gradient.detach(), self.reducer.of(slot)
+        if gradient.layout != torch.strided and not accumulator.bucket.row_length:
             gradient, ours = gradient.to_dense(), True
-        self.reducer.of(slot).add(slot, gradient, factor, ours=ours)
+        accumulator.add(slot, gradient, factor, ours=ours)
         self.pending.add(slot)
         self.nonzero.add(slot)
         self._mark(slot)
@@ -181,6 +181,9 @@ class Gradients:
         """This rank's elements of a live slot's gradient."""
         return self.reducer.of(slot).pieces[slot]
 
+    def piece_if_live(self, slot: Slot) -> Tensor | None:
+        return self.piece(slot) if slot in self.live else None
+
     def whole(self, slot: Slot, use: str) -> Tensor:
         if not self.is_whole:
             raise RuntimeError(
@@ -205,7 +208,7 @@ class Gradients:
 
     def norms(self, order: float) -> Tensor:
         """Every slot's norm, from the settled shards. Collective."""
-        pieces = [self.piece(slot) if slot in self.live else None for slot in self.weights.slots]
+        pieces = list(map(self.piece_if_live, self.weights.slots))
         mine = piece_norms(pieces, order, self.weights.device)
         return join_norms(self.weights.share(mine), order)
 

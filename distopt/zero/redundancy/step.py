@@ -16,7 +16,7 @@ from distopt.zero.redundancy.replicas import Replicas, cut, elements
 from distopt.zero.redundancy.shards import Shards
 from distopt.zero.slots import Slot, from_masks, to_mask
 from distopt.zero.stepping.wrapped import parameters_of
-from distopt.zero.update import update
+from distopt.zero.update import Update
 
 PHASE = "step()"
 
@@ -77,7 +77,7 @@ def step(shards: Shards, missing: list[int], arguments: Mapping[str, Any], joine
             pieces |= _relay(weights, set(live), whole, joined)
         stepper.arguments = dict(arguments)
         try:
-            update(weights, [shards.wrapped], pieces.get)
+            Update(weights, [shards.wrapped], pieces.get).run()
         finally:
             stepper.arguments = {}
 

@@ -1,8 +1,9 @@
 """Our own optimizers clip, and write the 16-bit weights, in the pass that they make anyway."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence, Set
 from contextlib import ExitStack
-from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,8 +16,8 @@ from distopt.optim.sgd import SGD
 from distopt.optim.shard import ShardTerms
 from distopt.zero.bucket import Bucket
 from distopt.zero.slots import Slot
-from distopt.zero.stepping.slices import Piece, SliceStepper
-from distopt.zero.stepping.stepper import GradientOf
+from distopt.zero.stepping.slices import Pieces, SliceStepper
+from distopt.zero.stepping.stepper import GradientOf, Start, Step
 
 # Exact types: a subclass may have added a norm or a matrix product.
 OURS: set[type[Optimizer]] = {Adam, AdamW, SGD, Lamb}
@@ -25,50 +26,80 @@ _AddUp = Callable[[Tensor], Tensor]
 
 
 class OnePassStepper(SliceStepper):
-    def prepare(
+    is_one_pass = True
+
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        is_lamb, is_sharded = isinstance(optimizer, Lamb), self.weights.shards > 1
+        if not is_lamb and (is_sharded or self.weights.options.offload):
+            by_bucket = self._by_bucket(optimizer, gradient_of)
+            passes = {
+                index: self._pass(optimizer, pieces, writes) for index, pieces in by_bucket.items()
+            }
+            return lambda factor: lambda bucket: passes.get(bucket.index, _do_nothing)(factor)
+
+        # All buckets at once: nothing is to travel, or LAMB needs each tensor's norm first.
+        pieces = Pieces(len(optimizer.param_groups))
+        for piece in self._cut(optimizer, gradient_of):
+            pieces.add(*piece)
+        slots = list(self.may_change(optimizer, gradient_of)) if is_lamb and is_sharded else []
+        add_up = self._adder(pieces.slots, slots) if slots else None
+        run = self._pass(optimizer, pieces, writes, add_up)
+
+        def start(factor: Tensor | None) -> Step:
+            run(factor)
+            if add_up is not None and not pieces.slots:
+                add_up(torch.empty(0, 2, dtype=torch.float64, device="cpu"))
+            return _do_nothing
+
+        return start
+
+    def _pass(
         self,
         optimizer: Optimizer,
-        gradient_of: GradientOf,
-        writes: Set[Bucket] = frozenset(),
-        factor: Tensor | None = None,
-    ) -> Callable[[Bucket], None]:
-        """The step also ``writes`` those buckets' weights, and takes gradients times ``factor``."""
+        pieces: Pieces,
+        writes: Set[Bucket],
+        add_up: _AddUp | None = None,
+    ) -> Callable[[Tensor | None], None]:
+        """One call of the optimizer, given the gradients' factor."""
         assert isinstance(optimizer, ShardableOptimizer)
-        by_bucket = self._pieces(optimizer, gradient_of)
+        written: dict[Bucket, dict[int, Slot]] = defaultdict(dict)
+        for slot, master in zip(pieces.slots, pieces.masters, strict=True):
+            if (bucket := self.weights.bucket_of(slot)) in writes:
+                written[bucket][id(master)] = slot
 
-        def step(buckets: Set[Bucket], pieces: Sequence[Piece], add_up: _AddUp | None) -> None:
+        def copies_in(shard_of: Callable[[Bucket], Tensor]) -> dict[int, Tensor]:
+            shards = {bucket: shard_of(bucket) for bucket in written}
+            return {k: b.piece(shards[b], s) for b in written for k, s in written[b].items()}
+
+        # Offloaded masters meet their 16-bit weights in a new buffer at every step.
+        lasting = None if self.weights.options.offload else copies_in(attrgetter("shard"))
+
+        def run(factor: Tensor | None) -> None:
             with ExitStack() as stack:
-                copies = {}
-                for bucket in buckets & writes:
-                    rounded = stack.enter_context(bucket.beside_master())
-                    for piece in by_bucket[bucket.index]:
-                        copies[id(piece.master)] = bucket.piece(rounded, piece.slot)
+                copies = lasting
+                if copies is None:
+                    copies = copies_in(lambda bucket: stack.enter_context(bucket.on_host()))
                 optimizer._terms = ShardTerms(copies, factor, add_up)
                 stack.callback(setattr, optimizer, "_terms", ShardTerms())
                 self._step(optimizer, pieces)
 
-        is_lamb, is_sharded = isinstance(optimizer, Lamb), self.weights.shards > 1
-        if not is_lamb and (is_sharded or self.weights.options.offload):
-            return lambda bucket: step({bucket}, by_bucket[bucket.index], None)
+        return run
 
-        # All buckets at once: nothing is to travel, or LAMB needs each tensor's norm first.
-        pieces = sorted((p for each in by_bucket.values() for p in each), key=lambda p: p.group)
-        rows = list(self.may_change(optimizer, gradient_of)) if is_lamb and is_sharded else []
-        if pieces:
-            step(writes, pieces, partial(self._add_up, pieces=pieces, rows=rows) if rows else None)
-        elif rows:
-            self._add_up(torch.empty(0, 2, dtype=torch.float64, device="cpu"), [], rows)
-        return lambda bucket: None
-
-    def _add_up(self, table: Tensor, pieces: Sequence[Piece], rows: Sequence[Slot]) -> Tensor:
-        """``table`` has a row for each of this rank's pieces. So has its sum over the ranks."""
+    def _adder(self, mine: Sequence[Slot], all_slots: Sequence[Slot]) -> _AddUp:
+        """Its table has a row for each of this rank's pieces. So has the sum over the ranks."""
         weights = self.weights
-        row_of = {slot: row for row, slot in enumerate(rows)}
-        mine = torch.tensor(
-            [row_of[piece.slot] for piece in pieces], dtype=torch.long, device="cpu"
-        )
-        mine = mine.to(weights.device, non_blocking=True)
-        everyone = table.new_zeros(len(rows), table.shape[1], device=weights.device)
-        everyone.index_copy_(0, mine, table.to(weights.device))
-        weights.transport.all_reduce(everyone.view(-1), cargo="other").wait()
-        return everyone.index_select(0, mine).to(table.device)
+        row_of = {slot: row for row, slot in enumerate(all_slots)}
+        rows = torch.tensor([row_of[slot] for slot in mine], dtype=torch.long, device="cpu")
+        rows = rows.to(weights.device, non_blocking=True)
+
+        def add_up(table: Tensor) -> Tensor:
+            everyone = table.new_zeros(len(all_slots), table.shape[1], device=weights.device)
+            everyone.index_copy_(0, rows, table.to(weights.device))
+            weights.transport.all_reduce(everyone.view(-1), cargo="other").wait()
+            return everyone.index_select(0, rows).to(table.device)
+
+        return add_up
+
+
+def _do_nothing(_: object) -> None:
+    return None

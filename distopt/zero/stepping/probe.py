@@ -19,10 +19,6 @@ _REFUSED: dict[type[Optimizer], str] = {
         "its step needs dot products over all parameters, which no one shard can give. Use an "
         "optimizer that updates each tensor by itself, such as AdamW or Muon."
     ),
-    torch.optim.SparseAdam: (
-        "it needs sparse gradients, and the buckets are dense. Use Adam, which accepts "
-        "nn.Embedding(sparse=True) under ZeroOptimizer."
-    ),
 }
 _STEPS, _SIDE = 4, 4
 

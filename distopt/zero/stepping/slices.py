@@ -1,8 +1,8 @@
 """Elementwise optimizers: each rank steps the slices that fall in its shard."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from functools import partial
 
 import torch
 from torch import Tensor, optim
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from distopt.zero.bucket import Bucket
 from distopt.zero.slots import Slot
-from distopt.zero.stepping.stepper import GradientOf, State, Stepper, run_step
+from distopt.zero.stepping.stepper import GradientOf, Start, State, Stepper, run_step
 
 # Exact types: a subclass may have added a norm or a matrix product.
 ELEMENTWISE: set[type[Optimizer]] = {
@@ -30,12 +30,23 @@ ELEMENTWISE: set[type[Optimizer]] = {
 _ONE_A_TENSOR = {"step", "mu_product", "eta", "mu"}
 
 
-class Piece(NamedTuple):
-    """This rank's elements of one parameter. ``master`` carries their gradient."""
+class Pieces:
+    """This rank's elements of some parameters, as tensors that an optimizer can step.
 
-    slot: Slot
-    group: int
-    master: Tensor
+    Attributes:
+        masters: One for each of ``slots``, in the groups' order. Each carries its gradient.
+        groups: The same, by group.
+    """
+
+    def __init__(self, groups: int) -> None:
+        self.slots: list[Slot] = []
+        self.masters: list[Tensor] = []
+        self.groups: list[list[Tensor]] = [[] for _ in range(groups)]
+
+    def add(self, slot: Slot, group: int, master: Tensor) -> None:
+        self.slots.append(slot)
+        self.masters.append(master)
+        self.groups[group].append(master)
 
 
 class SliceStepper(Stepper):
@@ -45,13 +56,22 @@ class SliceStepper(Stepper):
         slots = (slot for group in self.groups_of(optimizer) for slot in group)
         return [slot for slot in slots if gradient_of(slot) is not None]
 
-    def prepare(self, optimizer: Optimizer, gradient_of: GradientOf) -> Callable[[Bucket], None]:
-        by_bucket = self._pieces(optimizer, gradient_of)
-        return lambda bucket: self._step(optimizer, by_bucket[bucket.index])
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        by_bucket = self._by_bucket(optimizer, gradient_of)
+        return lambda factor: lambda bucket: self._step(optimizer, by_bucket[bucket.index])
 
-    def _pieces(self, optimizer: Optimizer, gradient_of: GradientOf) -> dict[int, list[Piece]]:
-        """What this rank has to step, by bucket."""
-        by_bucket: dict[int, list[Piece]] = defaultdict(list)
+    def _by_bucket(
+        self, optimizer: Optimizer, gradient_of: GradientOf
+    ) -> Mapping[int | None, Pieces]:
+        by_bucket = defaultdict[int | None, Pieces](partial(Pieces, len(optimizer.param_groups)))
+        for slot, group, master in self._cut(optimizer, gradient_of):
+            by_bucket[slot.bucket].add(slot, group, master)
+        return by_bucket
+
+    def _cut(
+        self, optimizer: Optimizer, gradient_of: GradientOf
+    ) -> Iterator[tuple[Slot, int, Tensor]]:
+        """What this rank has to step."""
         for group, slots in enumerate(self.groups_of(optimizer)):
             for slot in slots:
                 if self._has_piece(slot) and (gradient := gradient_of(slot)) is not None:
@@ -59,20 +79,18 @@ class SliceStepper(Stepper):
                     assert bucket.master is not None
                     master = bucket.piece(bucket.master, slot)
                     master.grad = gradient
-                    by_bucket[bucket.index].append(Piece(slot, group, master))
-        return by_bucket
+                    yield slot, group, master
 
-    def _step(self, optimizer: Optimizer, pieces: Sequence[Piece]) -> None:
-        if not pieces:
+    def _step(self, optimizer: Optimizer, pieces: Pieces) -> None:
+        if not pieces.slots:
             return
-        groups: list[list[Tensor]] = [[] for _ in optimizer.param_groups]
-        for piece in pieces:
-            groups[piece.group].append(piece.master)
-        before = [(piece.master, optimizer.state.get(piece.slot.param, {})) for piece in pieces]
-        after = run_step(optimizer, groups, before)
-        optimizer.state.update(
-            {p.slot.param: after[p.master] for p in pieces if after.get(p.master)}
-        )
+        # The optimizer fills and changes these dicts in place.
+        states = [optimizer.state.get(slot.param) or {} for slot in pieces.slots]
+        is_new = not all(states)
+        run_step(optimizer, pieces.groups, zip(pieces.masters, states, strict=True))
+        if is_new:
+            filled = zip(pieces.slots, states, strict=True)
+            optimizer.state.update({slot.param: state for slot, state in filled if state})
 
     def _assign(self, slots: Sequence[Slot]) -> None:
         """The layout has decided already."""

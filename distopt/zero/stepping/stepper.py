@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from distopt.zero.weights import Weights
 State = dict[Any, Any]
 #: This rank's elements of a slot's gradient, or None if it has no gradient.
 GradientOf = Callable[[Slot], Tensor | None]
+#: Once it has had a bucket, that bucket's masters are new.
+Step = Callable[[Bucket], None]
+#: Begins a step. A one-pass stepper takes a factor for the gradients.
+Start = Callable[[Tensor | None], Step]
 
 
 class Stepper(ABC):
@@ -28,7 +32,10 @@ class Stepper(ABC):
     Attributes:
         placed: The slots whose state is divided. A frozen parameter's stays whole on every rank.
         arguments: Keywords for the optimizer's ``step``. No elementwise optimizer takes any.
+        is_one_pass: Whether the optimizer can also clip, and write 16-bit weights.
     """
+
+    is_one_pass = False
 
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
@@ -64,9 +71,9 @@ class Stepper(ABC):
     def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[Slot]:
         """The slots that a step may change. The same on every rank."""
 
-    @abstractmethod
-    def prepare(self, optimizer: Optimizer, gradient_of: GradientOf) -> Callable[[Bucket], None]:
-        """Start a step. Once the returned function has had a bucket, its masters are new."""
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        """Prepare for any number of steps. One pass also ``writes`` those buckets' weights."""
+        return lambda factor: self.prepare(optimizer, gradient_of)  # type: ignore[attr-defined]
 
     @abstractmethod
     def _assign(self, slots: Sequence[Slot]) -> None:

@@ -7,11 +7,12 @@ from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from distopt.zero.stepping.ours import OURS, OnePassStepper
 from distopt.zero.stepping.owners import OwnerStepper
 from distopt.zero.stepping.slices import ELEMENTWISE, SliceStepper
+from distopt.zero.stepping.sparse import SparseStepper
 from distopt.zero.stepping.stepper import Stepper
 from distopt.zero.weights import Weights
 
@@ -49,6 +50,8 @@ _refuse._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 def stepper_for(optimizer: Optimizer) -> type[Stepper]:
     if type(optimizer) in OURS:
         return OnePassStepper
+    if type(optimizer) is SparseAdam:
+        return SparseStepper
     return SliceStepper if type(optimizer) in ELEMENTWISE else OwnerStepper
 
 

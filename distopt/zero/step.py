@@ -1,0 +1,72 @@
+"""What a step does around the update: it measures the gradients, and scales them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from distopt.comm.spans import span
+from distopt.precision.norms import join_norms, total_norm
+from distopt.zero.core import Core
+from distopt.zero.slots import Slot
+from distopt.zero.weights import Weights
+
+
+def apply_gradients(core: Core, factor: Tensor | None) -> None:
+    """Step on the gradients times ``factor``, after ``core.meet``. Collective."""
+    gradients, update = core.gradients, core.update()
+    if factor is not None and not update.takes_factor:
+        multiply(core, factor)
+        factor = None
+    gradients.in_step = True
+    try:
+        update.run(factor)
+    finally:
+        gradients.in_step = False
+        gradients.forget_norms()
+    if factor is not None:
+        gradients.multiply_if_kept(_stepped(core), factor)
+
+
+def gradient_norm(core: Core, order: float) -> Tensor:
+    """Of the optimizers' parameters, after ``core.meet``. Collective."""
+    pieces = list(map(core.gradients.piece, _stepped(core)))
+    fused = all(
+        stepper.is_one_pass and all(group["fused"] for group in optimizer.param_groups)
+        for optimizer, stepper in core.wrapped
+    )
+    return _norm(core.weights, pieces, order, fused=fused)
+
+
+def multiply(core: Core, factor: Tensor) -> None:
+    core.gradients.multiply(_stepped(core), factor)
+
+
+def weight_norm(core: Core) -> Tensor:
+    """Of the optimizers' parameters, from the masters where there are some. Collective."""
+    weights = core.weights
+    pieces = []
+    for bucket in weights.buckets:
+        bucket.absorb_edits()
+        shard = bucket.shard if bucket.master is None else bucket.master
+        pieces += [bucket.piece(shard, slot) for slot in bucket.slots if slot.in_optimizer]
+    # Every rank has all of a parameter that is in no bucket, so only one counts it.
+    if weights.transport.rank % weights.shards == 0:
+        loose = [slot for slot in weights.slots if slot.bucket is None and slot.in_optimizer]
+        pieces += [slot.param.detach() for slot in loose]
+    return _norm(weights, [p for p in pieces if p.is_floating_point() or p.is_complex()], 2)
+
+
+def _stepped(core: Core) -> list[Slot]:
+    live = core.gradients.live
+    return [slot for slot in core.weights.slots if slot.in_optimizer and slot in live]
+
+
+def _norm(
+    weights: Weights, pieces: Sequence[Tensor], order: float, *, fused: bool = False
+) -> Tensor:
+    with span("norm"):
+        mine = total_norm(pieces, order, weights.device, fused=fused)
+    norm = join_norms(weights.share(mine.reshape(1)), order)[0]
+    is_double = any(slot.dtype in (torch.float64, torch.complex128) for slot in weights.slots)
+    return norm if is_double else norm.float()
