@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-_LEAST_SLACK_BYTES = 2**23
+_LEAST_SLACK_BYTES = 2**26
 _PAGES = Path("/proc/self/statm")
 
 

@@ -24,7 +24,7 @@ from distopt.comm.peers import EVERY_RANK, Peers, name_ranks
 from distopt.comm.timeout import timeout_seconds
 
 # A piece is still in the cache when it is read, and a rank may run a few ahead of the others.
-SLOT_BYTES = 2**20
+SLOT_BYTES = 2**19
 DEPTH = 4
 SEGMENT_BYTES = 2 * DEPTH * SLOT_BYTES
 
