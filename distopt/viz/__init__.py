@@ -2,12 +2,15 @@
 
 from distopt.viz.calculator import memory_calculator
 from distopt.viz.collectives import draw_collectives
+from distopt.viz.lanes import draw_timelines
 from distopt.viz.memory import draw_memory, draw_shards
 from distopt.viz.style import COLORS, figure, rank_color
-from distopt.viz.timeline import draw_timelines
+from distopt.viz.timelines import timeline
+from distopt.viz.trace import Trace
 
 __all__ = [
     "COLORS",
+    "Trace",
     "draw_collectives",
     "draw_memory",
     "draw_shards",
@@ -15,4 +18,5 @@ __all__ = [
     "figure",
     "memory_calculator",
     "rank_color",
+    "timeline",
 ]

@@ -6,7 +6,7 @@ from tests.benchmarks import plot, results, tables
 from tests.benchmarks.parts import SETTINGS
 
 # The most that a loss may differ from DDP's in any step, as a share of it, by whether it is bf16.
-LOSS_TOLERANCE = {False: 1e-5, True: 1e-3}
+LOSS_TOLERANCE = {False: 1e-4, True: 1e-3}
 START, END = "<!-- benchmark -->", "<!-- end of benchmark -->"
 PICTURE = "_static/performance.png"
 

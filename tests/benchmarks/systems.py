@@ -108,20 +108,19 @@ def start_deepspeed():
 
 
 def deepspeed_config(stage, count, aim):
-    # The default buckets, of 500M elements, would hold the whole model many times.
+    on_gpu = distopt.device().type == "cuda"
+    # The default bucket, of 500M elements, is far larger than the model, and leaves only once.
     bucket = count // 16
-    zero = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": count}
-    zero["overlap_comm"] = distopt.device().type == "cuda" and not aim.lean  # it needs streams
+    zero = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": on_gpu and not aim.lean}
     if stage < 3:
         zero["compute_grad_norm"] = False
-    elif aim.lean:
+    else:
+        # It saves copies, which cost a CPU more than the extra collectives.
+        zero["stage3_allgather_sequential"] = aim.lean or not on_gpu
+    if stage == 3 and aim.lean:
         # By default a model under a billion parameters stays whole from forward to backward.
-        zero |= {
-            "stage3_max_reuse_distance": 0,
-            "stage3_prefetch_bucket_size": 0,
-            "stage3_allgather_sequential": True,
-            "sub_group_size": bucket,
-        }
+        zero["stage3_max_reuse_distance"] = zero["stage3_prefetch_bucket_size"] = 0
+        zero["sub_group_size"] = bucket
     return {
         "train_micro_batch_size_per_gpu": 1,  # only its data loader reads this
         "gradient_clipping": 0.0,

@@ -1,4 +1,4 @@
-"""When a rank computes, and when it sends."""
+"""Timelines from spans that the caller works out, for sketches."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
