@@ -2,8 +2,8 @@
 
 from distopt.viz.calculator import memory_calculator
 from distopt.viz.collectives import draw_collectives
-from distopt.viz.lanes import draw_timelines
 from distopt.viz.memory import draw_memory, draw_shards
+from distopt.viz.sketch import draw_timelines
 from distopt.viz.style import COLORS, figure, rank_color
 from distopt.viz.timelines import timeline
 from distopt.viz.trace import Trace

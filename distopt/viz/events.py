@@ -14,6 +14,8 @@ from distopt.comm.spans import COLLECTIVES, PREFIX, WAIT
 
 WORK = ("forward", "backward", "update", "other", "wait")
 
+_BACKWARD = "autograd::engine::evaluate_function"
+_NUMBER = "Sequence number"
 _BACKENDS = ("gloo:", "nccl:")
 _GPU_WORK = ("kernel", "gpu_memcpy", "gpu_memset")
 # A piece of a backend's name for a collective, and our name. The first that matches wins.
@@ -51,8 +53,9 @@ def read(trace: dict[str, Any]) -> tuple[list[Span], list[Span]]:
     for event in on_host:
         threads[event.thread].append(event)
     # A backend's own threads copy tensors too, while the rank does something else.
+    derived = {event.details.get(_NUMBER) for event in on_host if event.name.startswith(_BACKWARD)}
     work = {
-        thread: _flatten(own)
+        thread: _flatten(own, _recorded(own, derived))
         for thread, own in threads.items()
         if not all(event.name.startswith(_BACKENDS) for event in _outermost(own))
     }
@@ -75,7 +78,23 @@ def _outermost(events: Iterable[Event]) -> Iterator[Event]:
             yield event
 
 
-def _flatten(events: Iterable[Event]) -> list[Span]:
+def _recorded(events: Iterable[Event], derived: set[Any]) -> list[float]:
+    """When the operations began that autograd recorded, in order.
+
+    Every operation carries the number of the graph's next node, so the last one with a number made
+    that node. The highest number has a node only if backward shows it.
+    """
+    starts = {
+        event.details[_NUMBER]: event.start
+        for event in events
+        if _NUMBER in event.details and not event.details.get("Fwd thread id")
+    }
+    if starts and max(starts) not in derived:
+        del starts[max(starts)]
+    return sorted(starts.values())
+
+
+def _flatten(events: Iterable[Event], recorded: Sequence[float]) -> list[Span]:
     """One thread's work, as spans that don't overlap."""
     spans: list[Span] = []
     begun: list[Span] = []
@@ -96,13 +115,13 @@ def _flatten(events: Iterable[Event]) -> list[Span]:
     for event in events:
         advance(event.start)
         around = begun[-1].name if begun else None
-        if (name := _meaning(event, around)) not in (None, around):
-            begun.append(Span(str(name), event.start, event.end))
+        if (name := _meaning(event, around, recorded)) and name != around:
+            begun.append(Span(name, event.start, event.end))
     advance(math.inf)
     return spans
 
 
-def _meaning(event: Event, around: str | None) -> str | None:
+def _meaning(event: Event, around: str | None, recorded: Sequence[float]) -> str | None:
     name = event.name
     if name.startswith((PREFIX + WAIT, PREFIX + "meet")):
         return "wait"
@@ -110,12 +129,12 @@ def _meaning(event: Event, around: str | None) -> str | None:
         return "update"
     if name.startswith(PREFIX):
         return "other"
-    if name.startswith("autograd::engine::evaluate_function"):
+    if name.startswith(_BACKWARD):
         return "backward"
     if event.category != "cpu_op" or around not in (None, "wait"):
         return None
-    # Autograd numbers the operations that it sees.
-    return "forward" if around is None and "Sequence number" in event.details else "other"
+    builds_graph = bisect.bisect_left(recorded, event.start) < bisect.bisect(recorded, event.end)
+    return "forward" if builds_graph else "other"
 
 
 def _collectives(events: Sequence[Event]) -> list[Span]:

@@ -73,14 +73,16 @@ def timeline(
         <Figure size ... with 1 Axes>
     """
     runs = traces if isinstance(traces, Mapping) else {"": traces}
-    panels = {title: _rows(_chosen(run, ranks)) for title, run in runs.items()}
+    chosen = {title: _chosen(run, ranks) for title, run in runs.items()}
+    panels = {title: _rows(by_rank) for title, by_rank in chosen.items()}
     if not panels:
         raise ValueError("traces is empty. Pass a Trace for each rank.")
     spans = [span for rows in panels.values() for row in rows for span in _spans_of(row)]
     length = max(span.end for span in spans)
 
     heights = [sum(row.height + 0.3 * row.is_work for row in rows) for rows in panels.values()]
-    size = (7.0, 0.9 + 0.24 * sum(heights) + 0.35 * sum(map(bool, panels)))
+    # The size is printed, so it depends on nothing that differs from run to run.
+    size = (7.0, 0.8 + sum(0.3 + 0.7 * len(by_rank) for by_rank in chosen.values()))
     fig, _ = figure(len(panels), size=size, sharex=True, height_ratios=heights)
     for ax, (title, rows) in zip(fig.axes, panels.items(), strict=True):
         _draw(ax, rows, length * _FINEST_GAP)
@@ -164,7 +166,7 @@ def _draw(ax: "Axes", rows: Sequence[Row], finest: float) -> None:
                 facecolors=[COLOR_OF[span.name] for span in spans],
                 # An outline keeps a short collective in sight, and parts it from the next.
                 edgecolors=INK,
-                linewidths=0 if row.is_work else 0.3,
+                linewidths=0 if row.is_work else 0.5,
             )
         top += row.height
     ax.set_yticks(middles, [row.label for row in rows], fontsize=9)

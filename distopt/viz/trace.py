@@ -55,12 +55,12 @@ class Trace:
         """The host's spans of one name, in order.
 
         Args:
-            name: A kind of work, which comes in many short spans: ``"forward"``, ``"backward"``,
-                ``"update"``, ``"wait"`` (for other ranks) or ``"other"`` (such as packing buckets,
-                and all under ``no_grad``). Or a kind of collective, each of which is one span:
-                ``"reduce"``, ``"all_reduce"``, ``"gather"``, ``"all_to_all"``, ``"broadcast"``
-                or ``"barrier"``. One of ours lasts until the rank has taken its result, which may
-                be long after that arrived.
+            name: A kind of work, which comes in many short spans: ``"forward"`` (what autograd
+                records), ``"backward"``, ``"update"``, ``"wait"`` (ours, for other ranks) or
+                ``"other"``, such as packing and adding up buckets. Or a kind of collective, each
+                of which is one span: ``"reduce"``, ``"all_reduce"``, ``"gather"``,
+                ``"all_to_all"``, ``"broadcast"`` or ``"barrier"``. One of ours lasts until the
+                rank has taken its result, which may be long after that arrived.
         """
         if name not in (*WORK, *KINDS):
             raise ValueError(f"name is {name!r}. Pass one of {', '.join((*WORK, *KINDS))}.")

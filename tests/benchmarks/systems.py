@@ -105,6 +105,8 @@ def start_deepspeed():
     # Only inference uses this extension, and building it would need a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("nccl" if "nccl" in dist.get_backend_config() else "gloo")
+    # The first engine imports tens of megabytes of modules, which are not the model's memory.
+    deepspeed_zero(1, torch.nn.Linear(16, 16).to(distopt.device()), Aim())
 
 
 def deepspeed_config(stage, count, aim):
