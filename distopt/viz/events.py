@@ -105,7 +105,8 @@ def _flatten(events: Iterable[Event], recorded: Sequence[float]) -> list[Span]:
         while begun:
             name, _, end = begun[-1]
             if (stop := min(end, until)) > now:
-                spans.append(Span(name, now, stop))
+                goes_on = spans and spans[-1].name == name and spans[-1].end == now
+                spans.append(Span(name, spans.pop().start if goes_on else now, stop))
                 now = stop
             if end > until:
                 break

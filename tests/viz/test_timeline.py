@@ -209,6 +209,7 @@ def counts(trace):
     return [len(trace.spans(k)) for k in ("all_reduce", "reduce", "gather", "all_to_all")]
 
 
+@pytest.mark.slow
 @TWO(stage=range(4), transport=["native", "gloo", "shm"])
 def test_a_real_step_shows_each_bucket_once(stage, transport):
     model = Stack().to(distopt.device())
@@ -224,6 +225,7 @@ def test_a_real_step_shows_each_bucket_once(stage, transport):
     assert trace.spans("backward")[0].start < first.start < trace.spans("backward")[-1].end
 
 
+@pytest.mark.slow
 @TWO()
 def test_the_collectives_of_ddp_show():
     model = nn.parallel.DistributedDataParallel(Stack().to(distopt.device()))
@@ -231,6 +233,7 @@ def test_the_collectives_of_ddp_show():
     assert counts(trace) == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
 @TWO()
 def test_a_collective_of_the_user_shows_by_its_kind():
     tensor = torch.ones(2)
