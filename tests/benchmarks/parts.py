@@ -106,7 +106,7 @@ def scaling(options):
     models = {size: sized(model, options) for size, model in SIZES.items()}
     for name in (name for name in options.systems if name in (BASELINE, *STAGES)):
         recipes = {size: Recipe(name, model, options.rows) for size, model in models.items()}
-        runs = take_turns(recipes, options.rounds or 4)
+        runs = take_turns(recipes, options.rounds or 3)
         figures = {
             size: {
                 **count(models[size]),

@@ -79,7 +79,7 @@ def ddp(model, aim):
 
 
 def redundancy(kind, model, aim):
-    # overlap_with_ddp is left off: it takes no fused optimizer.
+    # overlap_with_ddp is left off: it needs NCCL, and swaps the optimizer for a functional one.
     optimizer = kind(
         model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=not aim.lean, **ADAMW
     )
