@@ -7,8 +7,11 @@ INSTALL := $(RUN) pip install --quiet --constraint constraints.txt --editable
 PYTHON ?= python3 python python3.11 python3.12 python3.13 python3.14
 NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
 CELL_TIMEOUT := 300
+# DeepSpeed is only a peer to compare with, so the benchmark has an environment of its own.
+BENCH_VENV ?= .venv-bench
+DEEPSPEED := deepspeed==0.20.3
 
-.PHONY: help demo lab docs notebooks check test lint
+.PHONY: help demo lab docs notebooks check test lint bench
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/installed-%
 
@@ -19,6 +22,7 @@ help:
 	@echo "make notebooks  run the notebooks again, and store their outputs"
 	@echo "make check      lint, types and the quick tests"
 	@echo "make test       all of the checks, the tests, the notebooks and the site"
+	@echo "make bench      time and memory beside DDP, FSDP2 and DeepSpeed (Linux)"
 
 demo: $(VENV)/installed
 	$(RUN) distopt demo $(ARGS)
@@ -50,6 +54,17 @@ check: lint
 test: lint docs
 	$(RUN) pytest $(ARGS)
 	$(RUN) pytest --nbval --nbval-current-env --nbval-cell-timeout=$(CELL_TIMEOUT) $(NOTEBOOKS)
+
+bench:
+	@$(MAKE) --no-print-directory VENV=$(BENCH_VENV) $(BENCH_VENV)/has-deepspeed
+	$(BENCH_VENV)/bin/python -m tests.benchmarks $(ARGS)
+
+# DeepSpeed's build imports torch, and compiles nothing.
+$(VENV)/has-deepspeed: $(VENV)/installed
+	$(RUN) pip install --quiet --constraint constraints.txt matplotlib ninja py-cpuinfo setuptools wheel
+	DS_ACCELERATOR=cpu $(RUN) pip install --quiet --constraint constraints.txt \
+		--no-build-isolation $(DEEPSPEED)
+	@touch $@
 
 $(VENV)/bin/pip:
 	@for python in $(PYTHON); do \
