@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from distopt.checkpoint.folder import make_folder, sync_folder
 from distopt.checkpoint.models import SECTIONS
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.shards import Layout, header_for, stream, sync, widest_first
-from distopt.checkpoint.tensors import SAFETENSORS_DTYPES, blocks_of
+from distopt.checkpoint.tensors import COPY_BYTES, SAFETENSORS_DTYPES, blocks_of
 from distopt.checkpoint.things import as_path
+from distopt.comm.heap import HeapTrimmer
+from distopt.comm.side_stream import HOST
 
 _PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -52,15 +55,14 @@ def export(
         raise ValueError(f"dtype is {dtype!r}. Pass {', '.join(map(str, _PRECISIONS))} or None.")
     folder, target = as_path("path", path), as_path("file", file)
     with Reader(folder) as reader:
-        with reader.trusting():
-            reader.check_files()
-            sources, ties = _tensors_of(reader, _choose_model(reader, model))
-            layout = widest_first(
-                {
-                    key: (_precision(key, reader.dtype(name), dtype), reader.span(name).shape)
-                    for key, name in sources.items()
-                }
-            )
+        reader.check_files()
+        sources, ties = _tensors_of(reader, _choose_model(reader, model))
+        layout = widest_first(
+            {
+                key: (_precision(key, reader.dtype(name), dtype), reader.span(name).shape)
+                for key, name in sources.items()
+            }
+        )
         _check_target(reader, target)
         make_folder(target.parent)
         draft = target.with_name(f".distopt-export-{secrets.token_hex(8)}.tmp")
@@ -135,10 +137,33 @@ def _check_target(reader: Reader, target: Path) -> None:
 
 
 def _blocks(reader: Reader, sources: dict[str, str], layout: Layout) -> Iterator[memoryview]:
+    heap = HeapTrimmer()
     for key, (dtype, _) in layout.items():
-        saved = reader.whole(sources[key])
-        cast = saved.to(dtype).contiguous()
-        if dtype != saved.dtype and cast.isinf().sum() > saved.isinf().sum():
+        overflows = False
+        for saved in _in_parts(reader, sources[key]):
+            cast = saved.to(dtype)
+            overflows = overflows or (dtype != saved.dtype and _has_overflowed(cast, saved))
+            yield from blocks_of(cast)
+            heap.trim_if_grown()
+        if overflows:
             warnings.warn(f"{key} has values too large for {dtype}. They are inf.", stacklevel=4)
-        del saved
-        yield from blocks_of(cast.view(-1))
+
+
+def _in_parts(reader: Reader, name: str) -> Iterator[Tensor]:
+    """The elements in row-major order."""
+    span, dtype = reader.span(name), reader.dtype(name)
+    if span.elements and not span.is_row_major():
+        yield reader.whole(name).reshape(-1)
+        return
+    count = COPY_BYTES // dtype.itemsize
+    for start in range(0, len(span.elements), count):
+        part = span._replace(elements=span.elements[start : start + count])
+        flat = torch.empty(len(part.elements), dtype=dtype, device=HOST)
+        reader.read(name, part, flat)
+        yield flat
+
+
+def _has_overflowed(cast: Tensor, saved: Tensor) -> bool:
+    if all(extreme.isfinite() for extreme in cast.aminmax()):
+        return False
+    return bool((cast.isinf() & saved.isfinite()).any())

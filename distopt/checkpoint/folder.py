@@ -11,17 +11,20 @@ import secrets
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from distopt.checkpoint import manifest
-from distopt.checkpoint.shards import Receipt, Shard, sync
+from distopt.checkpoint.shards import Receipt, Shard, in_background, sync
 from distopt.comm.timeout import timeout_seconds
 
 JOURNAL = ".distopt-journal"
 _OUR_NAMES = re.compile(rf"{manifest.SHARD_NAME.pattern}|manifest-[0-9a-f]{{16}}\.tmp".encode())
 _LONGEST_WAIT_FOR_FILES = 20.0
+_DELETIONS_AT_ONCE = 8
 
 
 def shard_name(token: str, rank: int) -> str:
@@ -38,13 +41,15 @@ class Replacement:
 
     def begin(self, ranks: int) -> str:
         """Returns the token for the names of the new shards."""
+        manifest.check_is_no_file(self._folder)
         make_folder(self._folder)
-        _listed(self._folder)
         self._journal = _locked(self._folder / JOURNAL)
         # What a killed save has left may be what fills the disk.
         self._sweep()
+        # The files come before the things, whose values may mention any file.
+        old = _names_in(_manifest_text(self._folder).partition(b'"things"')[0])
         new = [self._draft.name, *(shard_name(self._token, rank) for rank in range(ranks))]
-        self._journal.write("\n".join(["", *_listed(self._folder), *new, ""]).encode())
+        self._journal.write("\n".join(["", *old, *new, ""]).encode())
         sync(self._journal)
         return self._token
 
@@ -58,6 +63,7 @@ class Replacement:
 
     def publish(self) -> None:
         os.replace(self._draft, self._folder / manifest.NAME)
+        sync_folder(self._folder)
 
     def end(self) -> None:
         """Delete the checkpoint that has lost, be it the old one or the new."""
@@ -73,11 +79,16 @@ class Replacement:
 
     def _sweep(self) -> None:
         noted = _names_in((self._folder / JOURNAL).read_bytes())
-        if noted:
-            # A new manifest must be on the disk before the old one's shards go.
-            sync_folder(self._folder)
-        for name in set(noted).difference(_listed(self._folder)):
-            (self._folder / name).unlink(missing_ok=True)
+        if not noted:
+            return
+        # After a kill, the manifest may not be on the disk yet. It must be, before any shard goes.
+        sync_folder(self._folder)
+        unused = set(noted).difference(_names_in(_manifest_text(self._folder)))
+        # Deleting a large file takes long, and there is one for each rank.
+        with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
+            deletions = [partial((self._folder / name).unlink, missing_ok=True) for name in unused]
+            for deletion in [in_background(pool, each) for each in deletions]:
+                deletion.result()
 
     def _wait_for(self, receipts: Sequence[Receipt]) -> None:
         """A network file system may show another host's file late."""
@@ -98,7 +109,7 @@ class Replacement:
 def make_folder(folder: Path) -> None:
     new = [each for each in (folder, *folder.parents) if not each.exists()]
     if not new and not folder.is_dir():
-        raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder", str(folder))
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), str(folder))
     folder.mkdir(parents=True, exist_ok=True)
     for each in new:
         sync_folder(each.parent)
@@ -127,21 +138,20 @@ def _has_arrived(folder: Path, receipt: Receipt) -> bool:
     return True
 
 
-def _listed(folder: Path) -> list[str]:
-    """The shards of the present manifest, also if that is damaged or of a later version."""
+def _manifest_text(folder: Path) -> bytes:
+    """Not parsed, because a save may replace a manifest that is damaged or of a later version."""
     try:
         with open(folder / manifest.NAME, "rb") as file:
             text = file.read(manifest.MAX_BYTES)
     except FileNotFoundError:
-        return []
+        return b""
     if text and f'"{manifest.FORMAT}"'.encode() not in text:
         raise FileExistsError(
             errno.EEXIST,
             "save() won't replace a file that it didn't write. Move it, or pick another folder",
             str(folder / manifest.NAME),
         )
-    # The names under "things" are the user's values, which may mention any file.
-    return _names_in(text.partition(b'"tensors"')[0])
+    return text
 
 
 def _names_in(text: bytes) -> list[str]:

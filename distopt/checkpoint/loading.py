@@ -3,14 +3,15 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from distopt.checkpoint.models import plan_model
+from distopt.checkpoint.models import Apply, plan_model
 from distopt.checkpoint.reader import Reader
 from distopt.checkpoint.states import plan_optimizer
 from distopt.checkpoint.team import Team
@@ -24,6 +25,23 @@ _KINDS = {
     "object": "an object with a state dict",
     "value": "a plain value",
 }
+
+
+@dataclass
+class _Plan:
+    """All that a load is going to do.
+
+    Attributes:
+        values: The plain values.
+        states: The objects' state dicts.
+        reads: They fill the optimizers and this rank's part of the weights.
+        finishes: They run when the weights are whole.
+    """
+
+    values: dict[str, Any] = field(default_factory=dict)
+    states: dict[str, Any] = field(default_factory=dict)
+    reads: list[Apply] = field(default_factory=list)
+    finishes: list[Apply] = field(default_factory=list)
 
 
 def load(
@@ -65,12 +83,14 @@ def load(
     folder = team.each("", lambda: as_path("path", path))
     sorted_things = Things(team, things)
     with _open(team, folder) as reader:
-        values, states, steps = team.each("checking", lambda: _plan(reader, sorted_things))
-        team.each("warning", lambda: _warn_of_left_out(reader))
-        _load_objects(team, things, states)
-        for number, step in enumerate(steps):
-            team.each(f"reading part {number}", step)
-    return values
+        plan = team.each("checking", lambda: _plan(reader, sorted_things))
+        _warn_of_left_out(reader)
+        _load_objects(team, things, plan.states)
+        team.each("reading", lambda: _run(plan.reads))
+    for weights in sorted_things.weights:
+        weights.publish(sorted_things.loaded)
+    team.each("finishing", lambda: _run(plan.finishes))
+    return plan.values
 
 
 def _open(team: Team, folder: Path) -> Reader:
@@ -92,30 +112,33 @@ def _open(team: Team, folder: Path) -> Reader:
     return found
 
 
-def _plan(
-    reader: Reader, things: Things
-) -> tuple[dict[str, Any], dict[str, Any], list[Callable[[], None]]]:
-    """The plain values, the objects' state dicts, and the steps that load all else."""
-    values: dict[str, Any] = {}
-    states: dict[str, Any] = {}
-    with reader.trusting():
-        reader.check_files()
-        for name, kind in things.kinds.items():
-            _check_kind(reader, name, kind, things.given[name])
-        # The models first, because the cause of a misfit shows best there.
-        models = [plan_model(reader, things, name) for name in things.of_kind("model")]
-        optimizers = [plan_optimizer(reader, things, name) for name in things.of_kind("optimizer")]
-        for name, entry in reader.things.items():
-            is_asked_for = things.kinds.get(name) == "object"
-            if not is_asked_for and entry["kind"] != "value":
-                continue
-            if reader.has_mine(entry["value"]):
-                (states if is_asked_for else values)[name] = reader.value(
-                    reader.mine(entry["value"])
-                )
-            else:
-                reader.left_out.append(show((name,)))
-    return values, states, [*(step for steps in optimizers for step in steps), *models]
+def _plan(reader: Reader, things: Things) -> _Plan:
+    plan = _Plan()
+    reader.check_files()
+    for name, kind in things.kinds.items():
+        _check_kind(reader, name, kind, things.given[name])
+    # The models are checked first, because a misfit shows best there. They are changed last,
+    # because an optimizer that we don't know may yet refuse its state.
+    models = [plan_model(reader, things, name) for name in things.of_kind("model")]
+    for name in things.of_kind("optimizer"):
+        plan.reads += plan_optimizer(reader, things, name)
+    plan.reads += [read for read, _ in models]
+    plan.finishes += [finish for _, finish in models]
+    for name, entry in reader.things.items():
+        is_object = things.kinds.get(name) == "object"
+        if not is_object and entry["kind"] != "value":
+            continue
+        if reader.has_mine(entry["value"]):
+            found = plan.states if is_object else plan.values
+            found[name] = reader.value(reader.mine(entry["value"]))
+        else:
+            reader.left_out.append(show((name,)))
+    return plan
+
+
+def _run(steps: list[Apply]) -> None:
+    for step in steps:
+        step()
 
 
 def _check_kind(reader: Reader, name: str, kind: str, thing: object) -> None:
@@ -135,12 +158,12 @@ def _check_kind(reader: Reader, name: str, kind: str, thing: object) -> None:
 
 
 def _warn_of_left_out(reader: Reader) -> None:
-    if reader.left_out and reader.rank == 0:
+    if reader.left_out:
         warnings.warn(
             f"load() has left out {', '.join(dict.fromkeys(reader.left_out))}. That differed "
             f"between the {reader.saved_on} ranks that saved it, and has no place on these "
             f"{reader.size}.",
-            stacklevel=7,
+            stacklevel=3,
         )
 
 

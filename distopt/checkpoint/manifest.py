@@ -25,6 +25,22 @@ Manifest = dict[str, Any]
 
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
+# A list stands for any number of its one member, and `object` for a tagged value.
+_SHAPE = {
+    "world_size": int,
+    "files": [{"name": str, "bytes": int, "header_crc32": str}],
+    "tensors": dict,
+    "things": dict,
+}
+_PARAMETER = {"name": str | None, "shape": [int], "dtype": str, "state": object}
+_GROUP = {"settings": dict, "parameters": [_PARAMETER]}
+_THINGS = {
+    "model": dict.fromkeys(("parameters", "buffers", "extra", "left_out"), dict),
+    "optimizer": {"members": [{"class": str, "groups": [_GROUP], "state": dict, "extra": dict}]},
+    "object": {"value": object},
+    "value": {"value": object},
+}
+
 
 def damaged(file: Path, how: str) -> ValueError:
     """Never a ``FileNotFoundError``, which a script takes as the sign to start afresh."""
@@ -44,12 +60,16 @@ def to_bytes(content: Manifest) -> bytes:
     return data
 
 
+def check_is_no_file(folder: Path) -> None:
+    if folder.is_file():
+        raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder, not a file", str(folder))
+
+
 def read(folder: Path) -> Manifest:
-    """The manifest, with its tables of files and tensors checked."""
+    """The manifest, with all but its tagged values checked."""
     file = folder / NAME
     if not file.is_file():
-        if folder.is_file():
-            raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder", str(folder))
+        check_is_no_file(folder)
         raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint (no {NAME})", str(folder))
     manifest = _parse(file)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
@@ -65,6 +85,11 @@ def read(folder: Path) -> Manifest:
                 raise damaged(file, f"names {shard['name']!r:.200}, no shard in its folder")
         if manifest["crc32"] != _checksum({k: v for k, v in manifest.items() if k != "crc32"}):
             raise damaged(file, "fails its checksum")
+        if not _fits(manifest, _SHAPE) or len(manifest["files"]) != manifest["world_size"]:
+            raise damaged(file, "doesn't follow the format")
+        for name, thing in manifest["things"].items():
+            if not _fits(thing, _THINGS[thing["kind"]]):
+                raise damaged(file, f"describes the thing {name!r} wrongly")
         room = sum(shard["bytes"] for shard in manifest["files"])
         for name, tensor in manifest["tensors"].items():
             if not _is_sound(tensor, len(manifest["files"]), room):
@@ -105,6 +130,16 @@ def _depth(text: bytes) -> int:
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     # Sixteen bits wrap around only after they have passed the limit.
     return int(np.cumsum(2 * opens.view(np.int8) - 1, dtype=np.int16).max(initial=0))
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            key in value and _fits(value[key], each) for key, each in shape.items()
+        )
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(each, shape[0]) for each in value)
+    return isinstance(value, shape)
 
 
 def _is_sound(tensor: dict[str, Any], files: int, room: int) -> bool:

@@ -1,14 +1,14 @@
 """Pairs an optimizer with what was saved of it: group by group, and parameters by name."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.checkpoint.optimizers import MEMBERSHIP, class_name
+from distopt.checkpoint.optimizers import MEMBERSHIP, innermost
 from distopt.checkpoint.reader import Reader
 from distopt.checkpoint.things import Things
 from distopt.checkpoint.values import show
@@ -38,7 +38,8 @@ def match_groups(
     saved_sizes = [len(group["parameters"]) for group in saved["groups"]]
     if sizes != saved_sizes:
         raise _misfit(name, f"its groups have {sizes} parameters, and the saved {saved_sizes}")
-    groups = []
+    groups, stepping = [], innermost(optimizer)
+    defaults = getattr(stepping, "defaults", {}).keys()
     for live, group in zip(optimizer.param_groups, saved["groups"], strict=True):
         own = {key: value for key, value in live.items() if key not in MEMBERSHIP}
         if reader.has_mine(group["settings"]):
@@ -46,9 +47,9 @@ def match_groups(
         else:
             reader.left_out.append(f"the settings of {show((name,))}")
             settings = own
-        _check_class(name, optimizer, saved["class"], settings)
+        _check_class(name, type(stepping), saved["class"], defaults - {*settings, *_LOCAL_SETTINGS})
         # A later release of torch may have added settings.
-        later = {key: own[key] for key in own if key in optimizer.defaults and key not in settings}
+        later = {key: own[key] for key in own if key in defaults and key not in settings}
         settings = {**settings, **later, **{k: own[k] for k in _LOCAL_SETTINGS if k in own}}
         entries = _match_parameters(things, name, live["params"], group["parameters"])
         groups.append(Group(live, settings, entries))
@@ -75,25 +76,15 @@ def _match_parameters(
     return list(zip(params, entries, strict=True))
 
 
-def _check_class(name: str, optimizer: Optimizer, saved: str, settings: dict[str, Any]) -> None:
-    """Another class can make sense of the state if it derives from the one that was saved."""
-    present = class_name(optimizer)
-    lineage = {kind.__name__ for kind in type(optimizer).__mro__}
-    if saved == present or (saved in lineage and not _is_built_in(optimizer)):
+def _check_class(name: str, kind: type, saved: str, missing_settings: Set[str]) -> None:
+    """A class of the user's may derive from the one that was saved, or have been renamed."""
+    is_built_in = kind.__module__.startswith(("torch.optim.", "distopt.optim."))
+    if saved in [each.__name__ for each in ([kind] if is_built_in else kind.__mro__)]:
         return
-    cause = f"it is a {present}, and the checkpoint's a {saved}"
-    is_known = _is_built_in(optimizer) and _is_built_in_name(saved)
-    if is_known or getattr(optimizer, "defaults", {}).keys() - {*settings, *_LOCAL_SETTINGS}:
+    cause = f"its class is {kind.__name__}, and the checkpoint's {saved}"
+    if missing_settings or (is_built_in and saved in (*torch.optim.__all__, "Lamb")):
         raise _misfit(name, cause)
     warnings.warn(f"Loading {show((name,))}, though {cause}.", stacklevel=1)
-
-
-def _is_built_in(optimizer: Optimizer) -> bool:
-    return type(optimizer).__module__.startswith(("torch.optim.", "distopt.optim."))
-
-
-def _is_built_in_name(name: str) -> bool:
-    return name == "Lamb" or name in torch.optim.__all__
 
 
 def _misfit(name: str, cause: str) -> Exception:

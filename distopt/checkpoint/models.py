@@ -1,6 +1,7 @@
 """A model's entry: its state dict under the plain model's keys, with masters for weights."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from distopt.checkpoint.things import Things, plain_key
 from distopt.checkpoint.values import Node, Place, show
 from distopt.zero.ranges import without_gathering
 from distopt.zero.stage3.dropped import DroppedParameter
+
+Apply = Callable[[], None]
 
 SECTIONS = ("parameters", "buffers", "extra")
 _SAME_MODEL = "Build the model that was saved."
@@ -53,8 +56,12 @@ def outline_weight(outline: Outline, things: Things, place: Place, param: Tensor
     return outline.add(place, values, span=span, is_copy=not weights.is_divided)
 
 
-def plan_model(reader: Reader, things: Things, name: str) -> Callable[[], None]:
-    """Raise unless the model can be loaded. Returns the function that does it."""
+def plan_model(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]:
+    """Raise unless the model can be loaded.
+
+    Returns:
+        A function that reads its tensors, and one to call once the ranks have shared the weights.
+    """
     model, entry = things.given[name], reader.things[name]
     state = _state_of(model)
     keys = {plain_key(model, key): key for key in state}
@@ -84,15 +91,14 @@ def plan_model(reader: Reader, things: Things, name: str) -> Callable[[], None]:
         elif (other := fills[id(target)][0]) != source:
             _check_equal(reader, place, source, other)
 
-    def apply() -> None:
-        load_weights(reader, things, fills.values())
+    def finish() -> None:
         for key in [key for key, each in state.items() if isinstance(each, DroppedParameter)]:
             del state[key]
         # For extra state, and the model's own hooks. A tensor that is in place is not copied.
         with without_gathering():
             model.load_state_dict(state, strict=False)
 
-    return apply
+    return partial(load_weights, reader, things, fills.values()), finish
 
 
 def check_weight(reader: Reader, things: Things, source: str, target: Tensor) -> None:
@@ -101,18 +107,14 @@ def check_weight(reader: Reader, things: Things, source: str, target: Tensor) ->
 
 
 def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tensor]]) -> None:
-    """A rank reads its own elements of weights that are in buckets, and is sent the rest."""
-    changed = set()
+    """Of weights that are in buckets, a rank reads only its own elements."""
     for source, target in fills:
-        changed.add(id(target))
+        things.loaded.add(id(target))
         if (weights := things.weights_of(target)) is not None:
             reader.read(source, *weights.piece(target))
         else:
-            with torch.inference_mode(target.is_inference()):
-                reader.fill(source, target)
+            reader.fill(source, target)
             torch.autograd.graph.increment_version(target)
-    for weights in things.weights:
-        weights.publish(changed)
 
 
 def _state_of(model: nn.Module) -> dict[str, Any]:

@@ -12,18 +12,20 @@ from distopt.checkpoint.outline import ELSEWHERE, Leaf, Outline
 from distopt.checkpoint.tensors import name_of
 from distopt.checkpoint.things import Things, members_of
 from distopt.checkpoint.values import Place, show
-from distopt.zero.ranges import ShardedState
+from distopt.zero.ranges import ShardedOptimizer, ShardedState
 
 #: The keys of a group that are no settings.
 MEMBERSHIP = ("params", "param_names")
 
 
-def class_name(optimizer: Optimizer) -> str:
-    """Of the optimizer that does the stepping, through wrappers such as post-local SGD's."""
-    for inner in vars(optimizer).values():
-        if isinstance(inner, Optimizer) and inner.param_groups is optimizer.param_groups:
-            return class_name(inner)
-    return type(optimizer).__name__
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """The optimizer that does the stepping, inside wrappers such as post-local SGD's."""
+    inner = {each for each in vars(optimizer).values() if isinstance(each, Optimizer)} - {optimizer}
+    if len(inner) == 1:
+        return innermost(inner.pop())
+    sharded = ShardedOptimizer.of(optimizer)
+    members = [] if sharded is None else sharded.members()
+    return members[0].optimizer if len(members) == 1 else optimizer
 
 
 def outline_optimizer(outline: Outline, things: Things, name: str) -> dict[str, Any]:
@@ -33,7 +35,7 @@ def outline_optimizer(outline: Outline, things: Things, name: str) -> dict[str, 
         members = [writer.plain(each) for each in members_of(things.given[name])]
     else:
         members = [writer.sharded(each) for each in sharded.members()]
-    entry = {"kind": "optimizer", "members": members}
+    entry: dict[str, Any] = {"kind": "optimizer", "members": members}
     if sharded is not None and sharded.loss_scaler is not None:
         scaler = sharded.loss_scaler.state_dict()
         entry["loss_scaler"] = Leaf(outline.encode((name, "loss_scaler"), scaler))
@@ -107,7 +109,7 @@ class _Writer:
         self, optimizer: Optimizer, groups: list[Any], common: object, extra: object
     ) -> dict[str, Any]:
         return {
-            "class": class_name(optimizer),
+            "class": type(innermost(optimizer)).__name__,
             "groups": groups,
             "state": self._leaf("state", common),
             "extra": self._leaf("extra", extra),

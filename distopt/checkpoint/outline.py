@@ -60,7 +60,7 @@ class Held:
     def describe(self) -> dict[str, Any]:
         shape, order, _ = self.span
         entry: dict[str, Any] = {"dtype": name_of(self.dtype), "shape": list(shape)}
-        if list(order) != sorted(order):
+        if not self.span.is_row_major():
             entry["order"] = list(order)
         if self.values.device != HOST:
             entry["device"] = self.values.device.type

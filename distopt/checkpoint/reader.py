@@ -1,6 +1,8 @@
 """An open checkpoint, from which a rank reads just the ranges that it needs."""
 
 import bisect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +39,10 @@ class Reader:
 
     def __init__(self, folder: Path, rank: int = 0, size: int = 1) -> None:
         self.folder, self.rank, self.size = folder, rank, size
-        self._manifest = manifest.read(folder)
-        with self.trusting():
-            self.things: dict[str, Any] = dict(self._manifest["things"])
-            self.saved_on: int = self._manifest["world_size"]
-            self.checksum: str = self._manifest["crc32"]
+        self._file, self._manifest = folder / manifest.NAME, manifest.read(folder)
+        self.things: dict[str, Any] = self._manifest["things"]
+        self.saved_on: int = self._manifest["world_size"]
+        self.checksum: str = self._manifest["crc32"]
         self.left_out: list[str] = []
         self._shards: dict[int, Shard] = {}
         self._open: dict[int, Shard] = {}
@@ -53,12 +54,9 @@ class Reader:
         for shard in self._open.values():
             shard.close()
 
-    def trusting(self) -> Any:
-        return manifest.trusting(self.folder / manifest.NAME)
-
     def files(self) -> list[Path]:
         shards = [self.folder / receipt["name"] for receipt in self._manifest["files"]]
-        return [self.folder / manifest.NAME, *shards]
+        return [self._file, *shards]
 
     def check_files(self) -> None:
         """Between them, the ranks see that no shard is missing or cut short."""
@@ -70,40 +68,45 @@ class Reader:
         return not differs_by_rank(node) or self.saved_on == self.size
 
     def mine(self, node: Node) -> Node:
-        return node["by_rank"][self.rank] if differs_by_rank(node) else node
+        with self._trusting():
+            return node["by_rank"][self.rank] if differs_by_rank(node) else node
 
     def span(self, name: str) -> Span:
-        entry = self._manifest["tensors"][name]
+        entry = self._entry(name)
         shape = torch.Size(entry["shape"])
         order = tuple(entry.get("order", range(len(shape))))
         return Span(tuple(shape), order, range(shape.numel()))
 
     def dtype(self, name: str) -> torch.dtype:
-        return DTYPES[self._manifest["tensors"][name]["dtype"]]
+        return DTYPES[self._entry(name)["dtype"]]
+
+    def decode(self, node: Node, fetch: Callable[[str], Tensor]) -> Any:
+        with self._trusting():
+            return decode(node, fetch)
 
     def sketch(self, node: Node) -> Any:
         """The value with meta tensors, for which nothing is read."""
-        return decode(
-            node, lambda n: torch.empty(self.span(n).shape, dtype=self.dtype(n), device="meta")
-        )
+
+        def fetch(name: str) -> Tensor:
+            return torch.empty(self.span(name).shape, dtype=self.dtype(name), device="meta")
+
+        return self.decode(node, fetch)
 
     def value(self, node: Node) -> Any:
         """A tensor that was on a GPU goes to this rank's, if it has one."""
 
         def fetch(name: str) -> Tensor:
-            kind = self._manifest["tensors"][name].get("device")
+            kind = self._entry(name).get("device")
             return self.whole(
                 name, world.device() if kind and kind == world.device().type else HOST
             )
 
-        return decode(node, fetch)
+        return self.decode(node, fetch)
 
-    def whole(
-        self, name: str, device: torch.device = HOST, dtype: torch.dtype | None = None
-    ) -> Tensor:
+    def whole(self, name: str, device: torch.device = HOST) -> Tensor:
         """A new tensor, with the strides that it was saved with."""
         span = self.span(name)
-        flat = torch.empty(len(span.elements), dtype=dtype or self.dtype(name), device=device)
+        flat = torch.empty(len(span.elements), dtype=self.dtype(name), device=device)
         self.read(name, span, flat)
         return span.shaped(flat).detach()
 
@@ -140,8 +143,16 @@ class Reader:
                 self._read(name, part, memory_of(staging)[: len(part) * dtype.itemsize])
                 flat[start : start + count].copy_(staging[: len(part)])
 
+    def _trusting(self) -> AbstractContextManager[None]:
+        return manifest.trusting(self._file)
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        if not isinstance(name, str) or name not in self._manifest["tensors"]:
+            raise manifest.damaged(self._file, f"refers to {name!r:.200}, which is no tensor of it")
+        return self._manifest["tensors"][name]
+
     def _read(self, name: str, elements: range, out: memoryview | None) -> None:
-        pieces, width = self._manifest["tensors"][name]["pieces"], self.dtype(name).itemsize
+        pieces, width = self._entry(name)["pieces"], self.dtype(name).itemsize
         first = bisect.bisect_right(pieces, elements.start, key=lambda piece: piece[2])
         for file, start, stop in pieces[first:]:
             low, high = max(start, elements.start), min(stop, elements.stop)

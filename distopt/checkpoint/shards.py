@@ -8,7 +8,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -54,9 +54,19 @@ def header_for(layout: Layout, metadata: Mapping[str, str]) -> bytes:
     return _LENGTH.pack(len(text)) + text
 
 
+def in_background(pool: ThreadPoolExecutor, work: Callable[[], None]) -> Future[None]:
+    """In the background, unless this is an ``atexit`` handler, where no thread may start."""
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        done: Future[None] = Future()
+        done.set_result(work())
+        return done
+
+
 def stream(file: BinaryIO, blocks: Iterable[memoryview]) -> None:
     """Write the blocks. The disk starts on the first ones while the rest are on their way."""
-    with ThreadPoolExecutor(1) as helper:
+    with ThreadPoolExecutor(1) as pool:
         syncing: Future[None] | None = None
         unsynced = 0
         for block in blocks:
@@ -65,7 +75,7 @@ def stream(file: BinaryIO, blocks: Iterable[memoryview]) -> None:
                 # A disk reports each failure once, so no result may go unread.
                 if syncing is not None:
                     syncing.result()
-                syncing, unsynced = helper.submit(os.fsync, file.fileno()), 0
+                syncing, unsynced = in_background(pool, lambda: os.fsync(file.fileno())), 0
         if syncing is not None:
             syncing.result()
 

@@ -1,6 +1,6 @@
 """Loading an optimizer: all state of a plain one, and this rank's part of a sharded one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.checkpoint.matching import Group, match_groups, match_members
-from distopt.checkpoint.models import check_weight, load_weights
+from distopt.checkpoint.models import Apply, check_weight, load_weights
 from distopt.checkpoint.optimizers import MEMBERSHIP
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.tensors import DTYPES
 from distopt.checkpoint.things import Things, members_of
-from distopt.checkpoint.values import Node, decode, show
+from distopt.checkpoint.values import Node, show
+from distopt.comm.heap import HeapTrimmer
 from distopt.comm.side_stream import HOST
 from distopt.zero.ranges import ShardedState, Span
-
-Apply = Callable[[], None]
 
 
 def plan_optimizer(reader: Reader, things: Things, name: str) -> list[Apply]:
@@ -117,7 +116,11 @@ class _Plan:
         if self._can_drop_state():
             self._optimizer.state.clear()
         states, self._states = self._states, None
-        return self._read_states() if states is None else states
+        if states is None:
+            # Or glibc would keep the old state's memory, and put the new state beside it.
+            HeapTrimmer().trim_if_grown()
+            states = self._read_states()
+        return states
 
     def _read_extra(self, name: str, node: Node) -> dict[str, Any]:
         """What the class has added to torch's state dict, such as an averager's count."""
@@ -187,12 +190,13 @@ class _Plan:
             reader.read(name, like, flat)
             return flat if span else like.shaped(flat).detach()
 
-        return decode(node, fetch)
+        return reader.decode(node, fetch)
 
 
 def _restore_dtypes(loaded: dict[Any, Any], saved: object) -> None:
     for key, value in saved.items() if isinstance(saved, dict) else ():
         cast = loaded.get(key)
-        is_cast = torch.is_tensor(cast) and torch.is_tensor(value) and cast.dtype != value.dtype
-        if is_cast and key != "step" and cast.shape == value.shape:
+        if key == "step" or not (isinstance(cast, Tensor) and isinstance(value, Tensor)):
+            continue
+        if cast.dtype != value.dtype and cast.shape == value.shape:
             loaded[key] = value

@@ -61,6 +61,7 @@ class Things:
         names: The first name of each of the models' parameters, by its ``id``.
         sharded: The wrappers among the optimizers.
         weights: The buckets that hold any of the parameters.
+        loaded: The ids of the parameters that a load has set.
     """
 
     def __init__(self, team: Team, things: Mapping[str, Any]) -> None:
@@ -68,13 +69,19 @@ class Things:
         self.kinds: dict[str, str] = {}
         self.names: dict[int, str] = {}
         self.sharded: dict[str, ShardedOptimizer] = {}
+        self.loaded: set[int] = set()
         found = team.each("", self._survey)
         team.compare("its things", {_THINGS: dict(sorted(self.kinds.items()))})
         # The garbage collector may have taken a dropped wrapper on some ranks only.
-        everywhere = set.intersection(*team.share("its shards", lambda: set(found)))
-        self.weights: list[ShardedWeights] = [found[key] for key in sorted(everywhere)]
-        for each in (*self.sharded.values(), *self.weights):
-            each.catch_up(team.call, collective=team.collective and each.peers is team.peers)
+        alive = team.share("its shards", lambda: {n: w.has_optimizer for n, w in found.items()})
+        for sharded in self.sharded.values():
+            sharded.catch_up(team.call, collective=self.is_common(sharded))
+        self.weights: list[ShardedWeights] = []
+        for number, weights in sorted(found.items()):
+            if all(number in each for each in alive):
+                can_meet = self.is_common(weights) and all(each[number] for each in alive)
+                weights.catch_up(team.call, collective=can_meet)
+                self.weights.append(weights)
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         """By name, so that the order of the dict may differ by rank."""
@@ -82,10 +89,7 @@ class Things:
 
     def weights_of(self, param: Tensor) -> ShardedWeights | None:
         """None for a parameter that is read and written where it is."""
-        found = next((each for each in self.weights if each.holds(param)), None)
-        if found is None and isinstance(param, DroppedParameter):
-            raise self._out_of_reach(self.names.get(id(param), "A parameter"))
-        return found
+        return next((each for each in self.weights if each.holds(param)), None)
 
     def is_common(self, sharded: ShardedWeights | ShardedOptimizer) -> bool:
         """Whether all ranks train it as one, so that it can't take values that differ by rank."""
@@ -109,11 +113,11 @@ class Things:
         for name, thing in self.of_kind("optimizer").items():
             self._survey_optimizer(name, thing)
             params += [param for each in members_of(thing) for param in parameters_of(each)]
-        return {
-            next(n for n, param in enumerate(params) if each.holds(param)): each
-            for each in ShardedWeights.holding(params)
-            if self._can_use(each)
-        }
+        usable = [each for each in ShardedWeights.holding(params) if self._can_use(each)]
+        for param in params:
+            if isinstance(param, DroppedParameter) and not any(w.holds(param) for w in usable):
+                raise self._out_of_reach(self.names.get(id(param), "A parameter"))
+        return {next(n for n, p in enumerate(params) if each.holds(p)): each for each in usable}
 
     def _survey_optimizer(self, name: str, thing: Any) -> None:
         if (sharded := ShardedOptimizer.of(thing)) is not None:

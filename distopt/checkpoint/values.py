@@ -8,7 +8,7 @@ import base64
 import json
 import math
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -21,6 +21,7 @@ from distopt.checkpoint.tensors import DTYPES, name_of
 Node = Any
 #: The keys that lead to a value, from the name of its thing.
 Place = tuple[Any, ...]
+Store = Callable[[Place, Tensor], Node]
 
 MAX_NESTING = 32
 
@@ -33,46 +34,43 @@ def show(place: Place) -> str:
     return "things" + "".join(f"[{key!r}]" for key in place)
 
 
-def encode(value: Any, place: Place, store: Callable[[Place, Tensor], Node]) -> Node:
+def encode(value: Any, at: Place, store: Store, depth: int = 0) -> Node:
     """``store`` takes each dense tensor, and returns the node that refers to it."""
+    if depth > MAX_NESTING:
+        raise ValueError(
+            f"{show(at[:3])} is nested more than {MAX_NESTING} deep, or contains itself. "
+            "Flatten it."
+        )
 
-    def items(values: Iterable[Any], at: Place, depth: int) -> list[Node]:
-        return [one(each, (*at, number), depth + 1) for number, each in enumerate(values)]
+    def inner(key: object, each: object) -> Node:
+        return encode(each, (*at, key), store, depth + 1)
 
-    def one(value: Any, at: Place, depth: int) -> Node:
-        if depth > MAX_NESTING:
-            raise ValueError(
-                f"{show(at[: len(place) + 2])} is nested more than {MAX_NESTING} deep, or contains "
-                "itself. Flatten it."
-            )
-        if value is None or type(value) in (bool, int, str):
-            return value
-        if type(value) is float:
-            return value if math.isfinite(value) else {"float": repr(value)}
-        if isinstance(value, Tensor):
-            return _encode_tensor(value, at, store)
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-            tag = "ndarray" if isinstance(value, np.ndarray) else "numpy_scalar"
-            native = np.array(value, value.dtype.newbyteorder("="), order="C")
-            return {tag: store(at, torch.from_numpy(native))}
-        if isinstance(value, list):
-            return items(value, at, depth)
-        if isinstance(value, Mapping):
-            pairs = [
-                [one(key, (*at, "key"), depth + 1), one(each, (*at, key), depth + 1)]
-                for key, each in value.items()
-            ]
-            return {_tag_of(value, _MAPPINGS) or "dict": pairs}
-        if tag := _tag_of(value, _SEQUENCES):
-            return {tag: items(value, at, depth)}
-        if tag := _tag_of(value, _SETS):
-            # Equal sets must give equal text on every rank.
-            return {tag: sorted(items(value, at, depth), key=json.dumps)}
-        if isinstance(value, deque):
-            return {"deque": [items(value, at, depth), value.maxlen]}
-        return _encode_simple(value, at)
+    def items() -> list[Node]:
+        return [inner(number, each) for number, each in enumerate(value)]
 
-    return one(value, place, 0)
+    if value is None or type(value) in (bool, int, str):
+        return value
+    if type(value) is float:
+        return value if math.isfinite(value) else {"float": repr(value)}
+    if isinstance(value, Tensor):
+        return _encode_tensor(value, at, store)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        kind = "ndarray" if isinstance(value, np.ndarray) else "numpy_scalar"
+        native = np.array(value, value.dtype.newbyteorder("="), order="C")
+        return {kind: store(at, torch.from_numpy(native))}
+    if isinstance(value, list):
+        return items()
+    if isinstance(value, Mapping):
+        pairs = [[inner("key", key), inner(key, each)] for key, each in value.items()]
+        return {_tag_of(value, _MAPPINGS) or "dict": pairs}
+    if tag := _tag_of(value, _SEQUENCES):
+        return {tag: items()}
+    if tag := _tag_of(value, _SETS):
+        # Equal sets must give equal text on every rank.
+        return {tag: sorted(items(), key=json.dumps)}
+    if isinstance(value, deque):
+        return {"deque": [items(), value.maxlen]}
+    return _encode_simple(value, at)
 
 
 def decode(node: Node, fetch: Callable[[str], Tensor]) -> Any:
@@ -90,7 +88,7 @@ def decode(node: Node, fetch: Callable[[str], Tensor]) -> Any:
     return _DECODERS[tag](content)
 
 
-def _encode_tensor(tensor: Tensor, at: Place, store: Callable[[Place, Tensor], Node]) -> Node:
+def _encode_tensor(tensor: Tensor, at: Place, store: Store) -> Node:
     if tensor.layout != torch.sparse_coo:
         return store(at, tensor)
     sparse = tensor.detach()

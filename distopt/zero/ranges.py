@@ -5,15 +5,17 @@ Checkpoints see the core only through this file, so they know nothing of buckets
 
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
+from distopt.comm.side_stream import HOST
+from distopt.precision.masters import master_dtype
 from distopt.zero.core import CORES, Core
 from distopt.zero.optimizer import ZeroOptimizer
 from distopt.zero.redundancy.optimizer import ZeroRedundancyOptimizer
+from distopt.zero.redundancy.shards import Shards
 from distopt.zero.slots import Slot
 from distopt.zero.stage3.dropped import LENDERS
 from distopt.zero.stage3.lender import Lender
@@ -44,6 +46,9 @@ class Span(NamedTuple):
     def of(cls, tensor: Tensor) -> "Span":
         return cls.whole(tensor.shape, tensor.stride())
 
+    def is_row_major(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
     def flattened(self, whole: Tensor) -> Tensor:
         """These elements of a tensor. A view, if it lies densely in this order."""
         return whole.permute(self.order).reshape(-1)[self.elements.start : self.elements.stop]
@@ -59,11 +64,13 @@ class ShardedWeights:
 
     Attributes:
         is_divided: Whether each rank has only a part of the masters.
+        has_optimizer: False at stage 3, once the wrapper has been dropped.
     """
 
     def __init__(self, weights: Weights, core: Core | None, lender: Lender | None) -> None:
         self._weights, self._core, self._lender = weights, core, lender
         self.peers, self.is_divided = weights.agreement.peers, weights.shards > 1
+        self.has_optimizer = core is not None
 
     @classmethod
     def holding(cls, params: Sequence[Tensor]) -> list["ShardedWeights"]:
@@ -81,7 +88,7 @@ class ShardedWeights:
 
     def catch_up(self, phase: str, *, collective: bool) -> None:
         """Bring the masters up to date with all that the user has done."""
-        if self._core is not None and collective:
+        if self._core is not None and (collective or self.peers.size == 1):
             self._core.meet(phase)
         else:
             if self._lender is not None:
@@ -140,7 +147,7 @@ class ShardedState:
             master = self._weights.bucket_of(slot).master
             assert master is not None
             return master.device, master.dtype
-        return torch.device("cpu"), torch.promote_types(slot.dtype, torch.float32)
+        return HOST, master_dtype(slot.dtype)
 
     def holds(self, param: Tensor) -> bool:
         """Whether this rank keeps any of the parameter's state."""
@@ -195,10 +202,8 @@ class ShardedOptimizer:
 
     def catch_up(self, phase: str, *, collective: bool) -> None:
         """Divide the state of the parameters that have become trainable."""
-        if collective:
+        if collective or self.peers.size == 1:
             self._parts().meet(phase)
-        elif isinstance(self._wrapper, ZeroOptimizer):
-            self._wrapper._core.follow_groups()
         for optimizer, stepper in self._wrapped():
             stepper.place(optimizer)
 
@@ -209,9 +214,9 @@ class ShardedOptimizer:
         if isinstance(self._wrapper, ZeroRedundancyOptimizer):
             self._wrapper._shards.drop_consolidated(phase)
 
-    def _parts(self) -> Any:
-        wrapper: Optimizer = self._wrapper
-        return wrapper._core if isinstance(wrapper, ZeroOptimizer) else vars(wrapper)["_shards"]
+    def _parts(self) -> Core | Shards:
+        wrapper = self._wrapper
+        return wrapper._core if isinstance(wrapper, ZeroOptimizer) else wrapper._shards
 
     def _wrapped(self) -> list[Wrapped]:
         wrapped = self._parts().wrapped
