@@ -9,12 +9,14 @@ import torch
 
 import distopt
 from distopt import examples
+from distopt.cli import resuming
 from distopt.cli.options import (
     DTYPES,
     STAGES,
     CommandError,
     add_dtype,
     check_environment,
+    path,
     positive_int,
 )
 from distopt.cli.tables import count_ranks, format_bytes, format_table
@@ -34,6 +36,7 @@ class _Run:
     """One rank's figures from one training run."""
 
     losses: list[float]
+    steps_taken: int
     memory: distopt.Memory
     sent_a_step: float
 
@@ -79,17 +82,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="the file's encoding, such as cp1252, if it is not UTF-8, UTF-16 or UTF-32",
     )
+    parser.add_argument(
+        "--checkpoint",
+        type=path,
+        metavar="DIR",
+        help=f"save there every {resuming.EVERY} steps, and go on from what is there",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     check_environment()
     data = _load(arguments.text, arguments.encoding)
+    if arguments.checkpoint is not None:
+        resuming.announce(arguments.checkpoint, arguments.steps)
     results = distopt.launch(
         _train_and_compare,
         data,
         arguments.steps,
         arguments.stage,
         DTYPES[arguments.dtype],
+        arguments.checkpoint,
         world_size=arguments.world_size,
     )
     first = results[0]
@@ -99,25 +111,25 @@ def run(arguments: argparse.Namespace) -> None:
         f"{count_ranks(len(results))} ({first.device}), stage {arguments.stage}, {arguments.dtype}."
     )
     print(f"\nFirst loss: {losses[0]:.3f}\nLast loss:  {losses[-1]:.3f} (step {len(losses)})")
-    print(f"\nA sample:\n{_quote(first.sample)}\n")
-    print(_comparison(first.zero, first.plain, arguments.stage))
-    print(f"\n{_FOOTER}")
+    print(f"\nA sample:\n{_quote(first.sample)}")
+    if first.zero.steps_taken:
+        print(f"\n{_comparison(first.zero, first.plain, arguments.stage)}\n\n{_FOOTER}")
 
 
-def _load(path: str | None, encoding: str | None) -> examples.TextData:
-    if path is None and encoding is not None:
+def _load(file: str | None, encoding: str | None) -> examples.TextData:
+    if file is None and encoding is not None:
         raise CommandError("--encoding describes a file. Name the file with --text.")
     try:
-        text = None if path is None else examples.read_text(path, encoding=encoding)
+        text = None if file is None else examples.read_text(file, encoding=encoding)
         return examples.TextData(text)
     except OSError as error:
-        raise CommandError(f"Can't read {path!r}: {error.strerror}.") from error
+        raise CommandError(f"Can't read {file!r}: {error.strerror}.") from error
     except ValueError as error:
         raise CommandError(error) from error
 
 
 def _train_and_compare(
-    data: examples.TextData, steps: int, stage: int, dtype: torch.dtype
+    data: examples.TextData, steps: int, stage: int, dtype: torch.dtype, checkpoint: str | None
 ) -> _Result:
     """What each rank runs."""
     # The model is too small to gain from threads, and on a busy machine they wait for each other.
@@ -126,7 +138,7 @@ def _train_and_compare(
     plain = _train(*_build(0, dtype), data, steps=1, quiet=True)
 
     model, optimizer = _build(stage, dtype)
-    zero = _train(model, optimizer, data, steps=steps)
+    zero = _train(model, optimizer, data, steps=steps, checkpoint=checkpoint)
     with optimizer.gathered():
         sample = _sample(model) if distopt.rank() == 0 else ""
         parameters = sum(parameter.numel() for parameter in model.parameters())
@@ -156,12 +168,18 @@ def _train(
     *,
     steps: int,
     quiet: bool = False,
+    checkpoint: str | None = None,
 ) -> _Run:
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: _rate_factor(step, steps))
+    things = {"model": model, "optimizer": optimizer}
+    losses = [] if checkpoint is None else resuming.load(checkpoint, things)
+    start = len(losses)
+    # The rate follows from the step alone, so a run that goes on may ask for more steps.
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: _rate_factor(step, steps), last_epoch=start - 1
+    )
     rows = math.ceil(_BATCH_ROWS / distopt.world_size()) * distopt.world_size()
     sent_before = optimizer.traffic().total
-    losses = []
-    for step in range(steps):
+    for step in range(start, steps):
         loss = model(*data.batch(step, rows))
         optimizer.backward(loss)
         optimizer.step()
@@ -170,7 +188,10 @@ def _train(
         losses.append(loss.item())
         if not quiet:
             distopt.report(step=step, total=steps, loss=losses[-1])
-    return _Run(losses, optimizer.memory(), (optimizer.traffic().total - sent_before) / steps)
+        if checkpoint is not None and (len(losses) % resuming.EVERY == 0 or len(losses) == steps):
+            resuming.save(checkpoint, things, losses)
+    taken, sent = len(losses) - start, optimizer.traffic().total - sent_before
+    return _Run(losses, taken, optimizer.memory(), sent / max(taken, 1))
 
 
 def _rate_factor(step: int, steps: int) -> float:

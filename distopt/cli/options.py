@@ -1,6 +1,8 @@
 """What the commands share in reading their input."""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -26,6 +28,24 @@ def check_environment() -> None:
         raise CommandError(error) from error
 
 
+@contextmanager
+def in_one_line() -> Iterator[None]:
+    """For work on the user's files: what is wrong with them needs no traceback."""
+    try:
+        yield
+    except OSError as error:
+        where = "" if error.filename is None else f": {error.filename!r}"
+        raise CommandError(f"{error.strerror or error}{where}.") from error
+    except ValueError as error:
+        raise CommandError(error) from error
+
+
+def path(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return text
+
+
 def positive_int(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
@@ -35,13 +55,13 @@ def positive_int(text: str) -> int:
 def add_dtype(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
-        type=_dtype_name,
+        type=dtype_name,
         choices=DTYPES,
         default="fp32",
         help="the type of the weights; 16-bit ones get fp32 master weights (default: %(default)s)",
     )
 
 
-def _dtype_name(text: str) -> str:
+def dtype_name(text: str) -> str:
     name = text.lower().removeprefix("torch.")
     return _TORCH_SPELLINGS.get(name, name)

@@ -1,0 +1,35 @@
+"""Write the model of a checkpoint as one safetensors file."""
+
+import argparse
+import sys
+import warnings
+from pathlib import Path
+
+import distopt
+from distopt.cli.options import DTYPES, dtype_name, in_one_line, path
+from distopt.cli.tables import format_bytes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=path, help="a folder that distopt.save wrote")
+    parser.add_argument("file", type=path, help="the file to write, such as model.safetensors")
+    parser.add_argument(
+        "--dtype",
+        type=dtype_name,
+        choices=DTYPES,
+        help="cast the floating-point tensors (default: as saved, which for masters is fp32)",
+    )
+    parser.add_argument(
+        "--model", metavar="NAME", help="which one, if the checkpoint holds several models"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    dtype = None if arguments.dtype is None else DTYPES[arguments.dtype]
+    with in_one_line(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        distopt.export(arguments.checkpoint, arguments.file, dtype=dtype, model=arguments.model)
+    for warning in caught:
+        print(f"distopt export: warning: {warning.message}", file=sys.stderr)
+    size = Path(arguments.file).expanduser().stat().st_size
+    print(f"Wrote {arguments.file!r} ({format_bytes(size)}).")
