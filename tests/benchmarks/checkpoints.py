@@ -1,0 +1,135 @@
+"""The time to save and to load, as ratios to torch.distributed.checkpoint in the same run.
+
+    python -m tests.benchmarks.checkpoints [--world-size 2] [--rounds 7] [--folder DIR]
+
+Each pair holds the same state: one GPT with AdamW's moments. The two take turns. Both sync their
+files, both save over their last checkpoint, and both load from the page cache into a model and an
+optimizer that were just built, as a run that resumes does. Only distopt checks checksums.
+"""
+
+import argparse
+import gc
+import statistics
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import distopt
+from distopt.examples import GPT, GPTConfig
+from tests.benchmarks.step_time import seconds_for
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), fused=True)
+
+
+def ddp(model):
+    return DistributedDataParallel(model), adamw(model)
+
+
+def fsdp2(model):
+    mesh = dist.init_device_mesh(distopt.device().type, (distopt.world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model, adamw(model)
+
+
+def zero(stage):
+    return lambda model: (model, distopt.ZeroOptimizer(model, adamw(model), stage=stage))
+
+
+def our_save(folder, model, optimizer):
+    distopt.save(folder, {"model": model, "optimizer": optimizer})
+
+
+def our_load(folder, model, optimizer):
+    distopt.load(folder, {"model": model, "optimizer": optimizer})
+
+
+def their_save(folder, model, optimizer):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+def their_load(folder, model, optimizer):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+
+
+#: How distopt's side is built, and how torch's.
+PAIRS = {
+    "stage 3, against FSDP2": (zero(3), fsdp2),
+    "stage 1, against FSDP2": (zero(1), fsdp2),
+    "DDP, against DDP": (ddp, ddp),
+}
+
+
+def time_pair(name, config, root, rounds):
+    """The seconds of each round, by side and call."""
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+    ours, theirs = PAIRS[name]
+    sides = [("ours", ours, our_save, our_load), ("theirs", theirs, their_save, their_load)]
+
+    def new(build):
+        return build(GPT(config).to(distopt.device()))
+
+    trained = {side: new(build) for side, build, *_ in sides}
+    tokens = torch.randint(config.vocab_size, (1, config.context + 1)).to(distopt.device())
+    for model, optimizer in trained.values():
+        model(tokens[:, :-1], tokens[:, 1:]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def take_turn(side, build, save, load):
+        folder, fresh = Path(root, side), new(build)
+        gc.collect()
+        saving = seconds_for(lambda: save(folder, *trained[side]))
+        return {"save": saving, "load": seconds_for(lambda: load(folder, *fresh))}
+
+    times = {side: [] for side in trained}
+    for number in range(1 + rounds):
+        for side in sides[:: 1 if number % 2 else -1]:
+            times[side[0]].append(take_turn(*side))
+    return {side: turns[1:] for side, turns in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--world-size", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--width", type=int, default=512)
+    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--folder", help="on the disk to measure (default: the temporary folder)")
+    arguments = parser.parse_args()
+    config = GPTConfig(
+        vocab_size=8192, context=128, width=arguments.width, layers=arguments.layers, heads=8
+    )
+    with torch.device("meta"):
+        count = sum(param.numel() for param in GPT(config).parameters())
+    print(f"{count / 1e6:.1f}M parameters: {12 * count / 1e6:.0f} MB with AdamW's state\n")
+    print("| | call | distopt | torch | ratio (least to most) |\n|---|---|---|---|---|")
+    for name in PAIRS:
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as root:
+            times, *_ = distopt.launch(
+                time_pair, name, config, root, arguments.rounds, world_size=arguments.world_size
+            )
+        for call in ("save", "load"):
+            ours, theirs = ([turn[call] for turn in times[side]] for side in ("ours", "theirs"))
+            ratios = [our / their for our, their in zip(ours, theirs, strict=True)]
+            print(
+                f"| {name} | {call} | {statistics.median(ours) * 1e3:.0f} ms "
+                f"| {statistics.median(theirs) * 1e3:.0f} ms "
+                f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) |"
+            )
+
+
+if __name__ == "__main__":
+    main()
