@@ -12,7 +12,7 @@ from distopt.comm.side_stream import HOST
 from distopt.precision.norms import join_norms, piece_norms
 from distopt.zero import backward
 from distopt.zero.bucket import checksum
-from distopt.zero.gradients.marker import GradientMarker
+from distopt.zero.gradients.marker import GradientMarker, Markers
 from distopt.zero.gradients.reducer import Reducer
 from distopt.zero.slots import Slot, from_masks, to_mask
 from distopt.zero.weights import Weights
@@ -60,6 +60,7 @@ class Gradients:
         self.generations: Counter[Slot] = Counter()
         self.incoming: dict[Slot, Tensor] = {}
         self.in_backward = self.announced = self.in_step = False
+        self._markers = Markers()
         self._exposed: set[Slot] = set()
         self._norms: dict[float, Tensor] = {}
         self._owed_factors: dict[Slot, Tensor] = {}
@@ -73,10 +74,10 @@ class Gradients:
 
     def add(self, slot: Slot, gradient: Tensor, factor: float, *, ours: bool) -> None:
         """Add this rank's term to a parameter's gradient."""
-        gradient = gradient.detach()
-        if gradient.layout != torch.strided:
+        gradient, accumulator = gradient.detach(), self.reducer.of(slot)
+        if gradient.layout != torch.strided and not accumulator.bucket.row_length:
             gradient, ours = gradient.to_dense(), True
-        self.reducer.of(slot).add(slot, gradient, factor, ours=ours)
+        accumulator.add(slot, gradient, factor, ours=ours)
         self.pending.add(slot)
         self.nonzero.add(slot)
         self._mark(slot)
@@ -180,6 +181,9 @@ class Gradients:
         """This rank's elements of a live slot's gradient."""
         return self.reducer.of(slot).pieces[slot]
 
+    def piece_if_live(self, slot: Slot) -> Tensor | None:
+        return self.piece(slot) if slot in self.live else None
+
     def whole(self, slot: Slot, use: str) -> Tensor:
         if not self.is_whole:
             raise RuntimeError(
@@ -204,7 +208,7 @@ class Gradients:
 
     def norms(self, order: float) -> Tensor:
         """Every slot's norm, from the settled shards. Collective."""
-        pieces = [self.piece(slot) if slot in self.live else None for slot in self.weights.slots]
+        pieces = list(map(self.piece_if_live, self.weights.slots))
         mine = piece_norms(pieces, order, self.weights.device)
         return join_norms(self.weights.share(mine), order)
 
@@ -288,7 +292,7 @@ class Gradients:
 
     def _mark(self, slot: Slot) -> None:
         if not self.is_marked(slot):
-            slot.param.grad = GradientMarker(slot, self)
+            slot.param.grad = self._markers.current(slot, self)
 
 
 def _old(slot: Slot) -> RuntimeError:
