@@ -160,6 +160,8 @@ def _names_in(text: bytes) -> list[str]:
 
 def _locked(path: Path) -> BinaryIO:
     """The lock ends with the process, so a kill leaves none behind."""
+    if path.is_symlink():
+        raise FileExistsError(errno.EEXIST, "save() won't write through a link", str(path))
     while True:
         file = open(path, "ab")  # noqa: SIM115
         if not _try_lock(file):

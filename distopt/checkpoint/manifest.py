@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import re
+import stat
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,12 +66,25 @@ def check_is_no_file(folder: Path) -> None:
         raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder, not a file", str(folder))
 
 
+def size_of(file: Path) -> int:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        raise damaged(file, "is missing") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise damaged(file, "is no regular file")
+    return status.st_size
+
+
 def read(folder: Path) -> Manifest:
     """The manifest, with all but its tagged values checked."""
     file = folder / NAME
-    if not file.is_file():
-        check_is_no_file(folder)
-        raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint (no {NAME})", str(folder))
+    check_is_no_file(folder)
+    try:
+        file.lstat()
+    except FileNotFoundError:
+        absence = f"There is no checkpoint (no {NAME})"
+        raise FileNotFoundError(errno.ENOENT, absence, str(folder)) from None
     manifest = _parse(file)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{str(file)!r} is no distopt manifest. Pass a folder that save() wrote.")
@@ -116,7 +130,7 @@ def parse_json(data: bytes, file: Path) -> Any:
 
 
 def _parse(file: Path) -> Any:
-    if (size := file.stat().st_size) > MAX_BYTES:
+    if (size := size_of(file)) > MAX_BYTES:
         raise damaged(file, f"has {size:,} bytes, and the limit is {MAX_BYTES:,}")
     return parse_json(file.read_bytes(), file)
 

@@ -29,7 +29,7 @@ def outline_model(
     buffers = dict(model.named_buffers(remove_duplicate=False))
     live_buffers = set(map(id, buffers.values()))
     tied: dict[object, Node] = {}
-    for full_key, value in _state_of(model).items():
+    for full_key, value in things.states[name].items():
         key = plain_key(model, full_key)
         param = value if isinstance(value, nn.Parameter) else params.get(full_key)
         is_buffer = param is None and (id(value) in live_buffers or full_key in buffers)
@@ -63,7 +63,7 @@ def plan_model(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]
         A function that reads its tensors, and one to call once the ranks have shared the weights.
     """
     model, entry = things.given[name], reader.things[name]
-    state = _state_of(model)
+    state = things.states[name]
     keys = {plain_key(model, key): key for key in state}
     saved = {key: node for section in SECTIONS for key, node in entry[section].items()}
     _check_keys(name, keys, [*saved, *entry["left_out"]])
@@ -82,6 +82,7 @@ def plan_model(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]
         node = reader.mine(node)
         if isinstance(target, Tensor) and key not in entry["extra"]:
             _check_shape(place, target, reader.sketch(node).shape)
+            _check_is_plain(place, target)
         source = tensor_name(node)
         if source is None or id(target) not in own or not _is_dense(target):
             state[keys[key]] = reader.value(node)
@@ -115,12 +116,6 @@ def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tens
         else:
             reader.fill(source, target)
             torch.autograd.graph.increment_version(target)
-
-
-def _state_of(model: nn.Module) -> dict[str, Any]:
-    """With the parameters themselves, also those that are in shards."""
-    with without_gathering():
-        return model.state_dict(keep_vars=True)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -163,6 +158,14 @@ def _check_shape(place: Place, target: Tensor, shape: Iterable[int]) -> None:
         )
 
 
+def _check_is_plain(place: Place, target: Tensor) -> None:
+    if not isinstance(target, DroppedParameter) and type(target.detach()) is not Tensor:
+        raise ValueError(
+            f"{show(place)} is a {type(target).__name__}, and only plain tensors can be loaded. "
+            "Load the plain model, and shard or quantise it afterwards."
+        )
+
+
 def _check_is_for_these_ranks(
     reader: Reader, things: Things, place: Place, node: Node, target: Tensor
 ) -> None:
@@ -177,7 +180,8 @@ def _check_is_for_these_ranks(
 
 
 def _check_equal(reader: Reader, place: Place, source: str, other: str) -> None:
-    if not torch.equal(reader.whole(source).double(), reader.whole(other).double()):
+    values = reader.whole(source)
+    if not torch.equal(values, reader.whole(other).to(values.dtype)):
         raise ValueError(
             f"{show(place)} is tied to another weight, and in the checkpoint {source!r} and "
             f"{other!r} differ. {_SAME_MODEL}"

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import torch
 
 from distopt.checkpoint.crc import crc32
-from distopt.checkpoint.manifest import damaged, parse_json, trusting
+from distopt.checkpoint.manifest import damaged, parse_json, size_of, trusting
 from distopt.checkpoint.outline import Held
 from distopt.checkpoint.tensors import BLOCK_BYTES, SAFETENSORS_DTYPES, blocks_of
 
@@ -113,9 +113,7 @@ def write_shard(path: Path, pieces: Mapping[str, Held]) -> Receipt:
 
 def check_size(folder: Path, receipt: Receipt) -> None:
     path = folder / receipt["name"]
-    if not path.is_file():
-        raise damaged(path, "is missing")
-    if (size := path.stat().st_size) != receipt["bytes"]:
+    if (size := size_of(path)) != receipt["bytes"]:
         raise damaged(path, f"has {size:,} bytes in place of {receipt['bytes']:,}")
 
 

@@ -107,10 +107,9 @@ class _Plan:
         load_weights(self._reader, self._things, self._masters)
 
     def _can_drop_state(self) -> bool:
-        return self._sharded is not None or self._loads_as_torch_does()
-
-    def _loads_as_torch_does(self) -> bool:
-        return type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+        """Another class's ``load_state_dict`` may need the old state, or refuse the new."""
+        loads_as_torch_does = type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+        return self._sharded is not None or loads_as_torch_does
 
     def _new_states(self) -> dict[int, Any]:
         if self._can_drop_state():
@@ -142,6 +141,7 @@ class _Plan:
                 masters.append((source, param))
         return masters
 
+    @torch.inference_mode(False)  # or no step could update them
     def _read_states(self, *, only_check: bool = False) -> dict[int, Any]:
         """By the ``id`` of the parameter."""
         states = {}
@@ -169,9 +169,11 @@ class _Plan:
             return reader.sketch(node)
         span = None if sharded is None else sharded.span(param, key, reader.sketch(node))
         device, stepped = sharded.stepped_as(param) if sharded else (param.device, param.dtype)
-        if key == "step" and not (group.settings.get("fused") or group.settings.get("capturable")):
-            device = HOST
-        casts = key != "step" and DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
+        casts = DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
+        if key == "step":
+            # As torch has it: a kernel wants the count beside the weights, and in fp32.
+            casts = bool(group.settings.get("fused") or group.settings.get("capturable"))
+            device, stepped = device if casts else HOST, torch.float32
 
         def fetch(name: str) -> Tensor:
             saved, dtype = reader.span(name), reader.dtype(name)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from distopt.checkpoint.team import Team
 from distopt.checkpoint.values import show
 from distopt.comm.agreement import Topic
-from distopt.zero.ranges import ShardedOptimizer, ShardedWeights
+from distopt.zero.ranges import ShardedOptimizer, ShardedWeights, without_gathering
 from distopt.zero.stage3.dropped import DroppedParameter
 from distopt.zero.stepping.wrapped import parameters_of, stepper_of
 
@@ -58,6 +58,7 @@ class Things:
     """Collective to build. Afterwards the masters are up to date, and all state is divided.
 
     Attributes:
+        states: The models' state dicts, with the parameters themselves, also those in shards.
         names: The first name of each of the models' parameters, by its ``id``.
         sharded: The wrappers among the optimizers.
         weights: The buckets that hold any of the parameters.
@@ -67,6 +68,7 @@ class Things:
     def __init__(self, team: Team, things: Mapping[str, Any]) -> None:
         self._team, self.given = team, things
         self.kinds: dict[str, str] = {}
+        self.states: dict[str, dict[str, Any]] = {}
         self.names: dict[int, str] = {}
         self.sharded: dict[str, ShardedOptimizer] = {}
         self.loaded: set[int] = set()
@@ -107,9 +109,16 @@ class Things:
             self.kinds[name] = kind_of(thing)
         params: list[Tensor] = []
         for name, model in self.of_kind("model").items():
-            for key, param in model.named_parameters():
-                self.names.setdefault(id(param), f"{name}/{plain_key(model, key)}")
-                params.append(param)
+            with without_gathering():
+                self.states[name] = model.state_dict(keep_vars=True)
+            # A state dict's keys may differ from the parameters' names, and its tensors be copies.
+            own = dict(model.named_parameters(remove_duplicate=False))
+            for key, value in self.states[name].items():
+                if (
+                    param := value if isinstance(value, nn.Parameter) else own.get(key)
+                ) is not None:
+                    self.names.setdefault(id(param), f"{name}/{plain_key(model, key)}")
+            params += own.values()
         for name, thing in self.of_kind("optimizer").items():
             self._survey_optimizer(name, thing)
             params += [param for each in members_of(thing) for param in parameters_of(each)]

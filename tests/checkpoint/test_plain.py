@@ -14,10 +14,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import distopt
 from distopt.checkpoint.crc import crc32
 from tests.checkpoint.support import Run, assert_identical, manifest_of, shards_in
+from tests.zero.support import Net
 
 VALUES = [
     *(None, True, 0, -(2**130), 0.1, -0.0, 1.0, 5e-324, math.inf, -math.inf, math.nan, 1 - 2j),
@@ -108,6 +110,19 @@ def test_compiled_models_have_the_plain_models_keys(tmp_path):
     assert_identical(third.state(), first.state())
 
 
+def test_a_model_whose_state_dict_renames_its_parameters(tmp_path):
+    def wrapped():
+        model = Net()
+        model.blocks[0] = checkpoint_wrapper(model.blocks[0])
+        return model
+
+    first, second = Run(3, build=wrapped).train([0]), Run(seed=1)
+    distopt.save(tmp_path, first.things)
+    with torch.inference_mode():
+        distopt.load(tmp_path, second.things)
+    assert_identical(second.train([1]).model.state_dict(), first.train([1]).model.state_dict())
+
+
 class Fussy(nn.Linear):
     """With extra state, a child named as DDP names its own, and a hook for after a load."""
 
@@ -168,7 +183,7 @@ def test_fp32_state_of_bf16_weights_stays_fp32(tmp_path):
 
 def test_masters_load_into_a_plain_bf16_model_rounded(tmp_path):
     first = Run(1, dtype=torch.bfloat16).train([0])
-    second = Run(seed=1, build=lambda: Run().model.bfloat16())
+    second = Run(seed=1, build=lambda: Net().bfloat16())
     distopt.save(tmp_path, first.things)
     distopt.load(tmp_path, second.things)
     assert_identical(second.model.state_dict(), first.model.state_dict())

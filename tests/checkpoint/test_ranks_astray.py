@@ -4,6 +4,7 @@ import threading
 
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 
 import distopt
 from distopt.checkpoint import saving
@@ -117,6 +118,17 @@ def test_bad_input_on_one_rank_raises_on_all():
         with pytest.raises(TypeError, match="path is None"):
             distopt.save(None if rank else folder, {})
         assert not list(folder.iterdir())
+
+
+@case()
+def test_fsdp_is_refused():
+    model, device = torch.nn.Linear(4, 4).to(distopt.device()), distopt.device()
+    with shared_folder() as folder:
+        distopt.save(folder, {"model": model})
+        fully_shard(model, mesh=torch.distributed.init_device_mesh(device.type, (2,)))
+        for call, kind in [(distopt.save, TypeError), (distopt.load, ValueError)]:
+            with pytest.raises(kind, match="is a DTensor"):
+                call(folder, {"model": model})
 
 
 @case()

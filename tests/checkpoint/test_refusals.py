@@ -68,10 +68,13 @@ def test_a_file_cut_short(folder, length):
         file.write_bytes(data)
 
 
-def test_a_missing_shard_is_not_taken_for_no_checkpoint(folder):
+def test_a_missing_file_is_not_taken_for_no_checkpoint(folder):
     (shard,) = shards_in(folder)
     shard.unlink()
     check_refused(folder, f"{shard.name}' is missing")
+    (folder / "manifest.json").unlink()
+    (folder / "manifest.json").symlink_to("not fetched yet")
+    check_refused(folder, "manifest.json' is missing")
 
 
 def test_a_shard_of_another_save(folder, tmp_path):
@@ -243,6 +246,17 @@ def test_a_manifest_of_the_users_is_kept_and_a_damaged_one_replaced(folder, tmp_
     (folder / "manifest.json").write_text((folder / "manifest.json").read_text()[:500])
     distopt.save(folder, {"step": 2})
     assert (distopt.load(folder, {}), len(shards_in(folder))) == ({"step": 2}, 1)
+
+
+def test_a_journal_leads_to_no_other_file(folder):
+    notes = folder / "notes.txt"
+    notes.write_text("mine")
+    (folder / ".distopt-journal").write_text("notes.txt\n../run/notes.txt\n")
+    distopt.save(folder, {})
+    (folder / ".distopt-journal").symlink_to(notes)
+    with pytest.raises(FileExistsError, match="through a link"):
+        distopt.save(folder, {})
+    assert notes.read_text() == "mine"
 
 
 def test_two_saves_at_once(folder):
