@@ -59,8 +59,9 @@ def in_background(pool: ThreadPoolExecutor, work: Callable[[], None]) -> Future[
     try:
         return pool.submit(work)
     except RuntimeError:
+        work()
         done: Future[None] = Future()
-        done.set_result(work())
+        done.set_result(None)
         return done
 
 

@@ -15,34 +15,12 @@ import warnings
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 
 import distopt
 from distopt.examples import GPT, GPTConfig
-from tests.benchmarks.step_time import seconds_for
-
-
-def adamw(model):
-    return torch.optim.AdamW(model.parameters(), fused=True)
-
-
-def ddp(model):
-    return DistributedDataParallel(model), adamw(model)
-
-
-def fsdp2(model):
-    mesh = dist.init_device_mesh(distopt.device().type, (distopt.world_size(),))
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
-    return model, adamw(model)
-
-
-def zero(stage):
-    return lambda model: (model, distopt.ZeroOptimizer(model, adamw(model), stage=stage))
+from tests.benchmarks.step_time import ddp, fsdp2, seconds_for, zero
 
 
 def our_save(folder, model, optimizer):
