@@ -8,7 +8,7 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import torch
 
 from distopt.checkpoint.crc import crc32
-from distopt.checkpoint.manifest import damaged, parse_json, trusting
+from distopt.checkpoint.manifest import damaged, parse_json, size_of, trusting
 from distopt.checkpoint.outline import Held
 from distopt.checkpoint.tensors import BLOCK_BYTES, SAFETENSORS_DTYPES, blocks_of
 
@@ -54,9 +54,20 @@ def header_for(layout: Layout, metadata: Mapping[str, str]) -> bytes:
     return _LENGTH.pack(len(text)) + text
 
 
+def in_background(pool: ThreadPoolExecutor, work: Callable[[], None]) -> Future[None]:
+    """In the background, unless this is an ``atexit`` handler, where no thread may start."""
+    try:
+        return pool.submit(work)
+    except RuntimeError:
+        work()
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+
 def stream(file: BinaryIO, blocks: Iterable[memoryview]) -> None:
     """Write the blocks. The disk starts on the first ones while the rest are on their way."""
-    with ThreadPoolExecutor(1) as helper:
+    with ThreadPoolExecutor(1) as pool:
         syncing: Future[None] | None = None
         unsynced = 0
         for block in blocks:
@@ -65,7 +76,7 @@ def stream(file: BinaryIO, blocks: Iterable[memoryview]) -> None:
                 # A disk reports each failure once, so no result may go unread.
                 if syncing is not None:
                     syncing.result()
-                syncing, unsynced = helper.submit(os.fsync, file.fileno()), 0
+                syncing, unsynced = in_background(pool, lambda: os.fsync(file.fileno())), 0
         if syncing is not None:
             syncing.result()
 
@@ -103,9 +114,7 @@ def write_shard(path: Path, pieces: Mapping[str, Held]) -> Receipt:
 
 def check_size(folder: Path, receipt: Receipt) -> None:
     path = folder / receipt["name"]
-    if not path.is_file():
-        raise damaged(path, "is missing")
-    if (size := path.stat().st_size) != receipt["bytes"]:
+    if (size := size_of(path)) != receipt["bytes"]:
         raise damaged(path, f"has {size:,} bytes in place of {receipt['bytes']:,}")
 
 
