@@ -1,0 +1,89 @@
+"""The bf16 hook with a memory: what rounding takes from one step is added to the next.
+
+Invariant: summed over steps, the means that DDP got, plus the mean of the ranks' residuals, are
+the true means.
+"""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from distopt.comm.transport import Transport
+from distopt.hooks.compress import NarrowMean
+from distopt.hooks.plain import allreduce_hook, check_state, group_of
+from distopt.hooks.relay import relay
+
+
+class ErrorFeedbackState:
+    """What :func:`bf16_error_feedback_hook` has rounded away: 4 bytes a parameter.
+
+    Args:
+        process_group: The ranks to average over. None is all.
+    """
+
+    def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:
+        self.process_group = process_group
+        # By parameter, because DDP cuts its buckets anew after the first step.
+        self._residuals: dict[Tensor, Tensor] = {}
+
+
+class _NarrowMeanWithFeedback(NarrowMean):
+    def __init__(self, bucket: dist.GradBucket, residuals: dict[Tensor, Tensor]) -> None:
+        super().__init__(bucket.buffer(), torch.bfloat16)
+        self._params, self._residuals = bucket.parameters(), residuals
+        # A complex gradient lies in the bucket as two real numbers.
+        self._lengths = [param.numel() * (1 + param.is_complex()) for param in self._params]
+
+    def _collect_terms(self, transport: Transport) -> Tensor:
+        terms = super()._collect_terms(transport)
+        for param, piece in self._by_parameter(terms):
+            if param in self._residuals:
+                piece.add_(self._residuals.pop(param))
+        self._lost = terms - terms.to(self._wire.dtype)
+        return terms
+
+    def _round_mean(self, transport: Transport) -> None:
+        super()._round_mean(transport)
+        # This rank's terms of its own shard weren't rounded. Their mean was, for all ranks.
+        mean, rounded = transport.own_part(self._terms), transport.own_part(self._means)
+        torch.sub(mean, rounded, out=transport.own_part(self._lost)).mul_(transport.size)
+        # After an overflow a loss scaler skips one step. A residual of NaN would spoil them all.
+        self._residuals.update(self._by_parameter(self._lost.nan_to_num_(0, 0, 0)))
+
+    def _by_parameter(self, flat: Tensor) -> list[tuple[Tensor, Tensor]]:
+        pieces = flat[: len(self._gradients)].split(self._lengths)
+        return list(zip(self._params, pieces, strict=True))
+
+
+def bf16_error_feedback_hook(state: ErrorFeedbackState, bucket: dist.GradBucket) -> Future[Tensor]:
+    """As :func:`bf16_compress_hook`, but what rounding loses is added to the next gradient.
+
+    So the errors don't add up over the steps.
+
+    Args:
+        state: Keeps what was lost.
+        bucket: Passed by DDP.
+
+    Example:
+        >>> import torch, distopt
+        >>> def mean_gradient():
+        ...     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        ...     state = distopt.hooks.ErrorFeedbackState()
+        ...     model.register_comm_hook(state, distopt.hooks.bf16_error_feedback_hook)
+        ...     total = 0
+        ...     for step in range(100):
+        ...         model.zero_grad()
+        ...         model(torch.tensor([0.1])).backward()  # the nearest bf16 is 0.1001
+        ...         total += model.module.weight.grad.item()
+        ...     return round(total / 100, 4)
+        >>> distopt.launch(mean_gradient, world_size=2)
+        [0.1, 0.1]
+
+    Karimireddy et al., `Error Feedback Fixes SignSGD <https://arxiv.org/abs/1901.09847>`_, 2019.
+    """
+    check_state(state, ErrorFeedbackState, "bf16_error_feedback_hook")
+    group, gradients = group_of(state.process_group), bucket.buffer()
+    if gradients.is_sparse or group.size() == 1:
+        return allreduce_hook(group, bucket)
+    return relay(group, gradients, _NarrowMeanWithFeedback(bucket, state._residuals))

@@ -1,0 +1,107 @@
+"""Runs a bucket's two collectives behind backward, and gives DDP a future for them.
+
+A sum in fp32 takes two trips, and the second can only start when the first has ended. Callbacks
+would start it in whatever order the first trips end, which differs between ranks.
+
+Invariant: each set of connections has one thread that starts its collectives, in bucket order.
+"""
+
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from distopt.comm.choice import TRANSPORTS, choose_transport
+from distopt.comm.peers import Peers, connect
+from distopt.comm.transport import Transport
+from distopt.hooks.plain import finished, promise
+
+_PHASE = "backward()"
+# Enough for DDP's usual buckets, but not for its first step, which has all gradients in one.
+_LARGEST_KEPT_BYTES = 2**26
+
+
+class TwoTrips(Protocol):
+    """Each part waits for what the one before it has started."""
+
+    def scatter(self, transport: Transport) -> None: ...
+
+    def gather(self, transport: Transport) -> None: ...
+
+    def finish(self) -> Tensor: ...
+
+
+def relay(group: dist.ProcessGroup, gradients: Tensor, trips: TwoTrips) -> Future[Tensor]:
+    """Start ``trips``, which work on ``gradients``. The first call for a group is collective."""
+    name = choose_transport(group, [gradients.device])
+    if name == "native":
+        # NCCL's waits only order a stream, so the host can queue everything at once.
+        transport = TRANSPORTS[name](connect(group, _PHASE), group)
+        with _beside_backward(gradients.device)():
+            trips.scatter(transport)
+            trips.gather(transport)
+            return finished(trips.finish())
+    # Shared memory only moves while the thread that made the transport drives it.
+    name = "gloo" if name == "shm" else name
+    by_name = _threads.setdefault(group, {})
+    if name not in by_name:
+        by_name[name] = _Threads(group, TRANSPORTS[name])
+    return by_name[name].start(gradients, trips)
+
+
+class _Threads:
+    """gloo's waits block, so each trip has a thread that waits, and connections of its own."""
+
+    def __init__(self, group: dist.ProcessGroup, kind: type[Transport]) -> None:
+        # They aren't given the group: they would keep it, and so these threads, alive.
+        self._scattering, self._gathering = (kind(Peers(group, _PHASE), None) for _ in range(2))
+        self._scattering.pool.largest = self._gathering.pool.largest = _LARGEST_KEPT_BYTES
+        self._gatherer = ThreadPoolExecutor(1, "distopt-gather")
+        self._finisher = ThreadPoolExecutor(1, "distopt-finish")
+
+    def start(self, gradients: Tensor, trips: TwoTrips) -> Future[Tensor]:
+        on_stream, outcome = _beside_backward(gradients.device), promise(gradients)
+
+        def gather() -> None:
+            with on_stream():
+                trips.gather(self._gathering)
+
+        def finish() -> None:
+            with on_stream():
+                try:
+                    gathering.result()
+                    mean = trips.finish()
+                except Exception as error:
+                    outcome.set_exception(error)
+                else:
+                    outcome.set_result(mean)
+
+        with on_stream():
+            trips.scatter(self._scattering)
+        gathering = self._gatherer.submit(gather)
+        self._finisher.submit(finish)
+        # DDP would take the exception for a result. It only sees one that a callback raises.
+        return outcome.then(lambda done: done.value())
+
+
+_threads: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, _Threads]]" = (
+    weakref.WeakKeyDictionary()
+)
+_streams: dict[torch.device, Any] = {}
+
+
+def _beside_backward(device: torch.device) -> Callable[[], AbstractContextManager[Any]]:
+    """Makes blocks that run on a side stream, after what the current stream has been given."""
+    if device.type == "cpu":
+        return nullcontext
+    runtime = torch.get_device_module(device)
+    if device not in _streams:
+        _streams[device] = runtime.Stream(device)
+    _streams[device].wait_stream(runtime.current_stream(device))
+    return lambda: runtime.stream(_streams[device])
