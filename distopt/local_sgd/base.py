@@ -1,0 +1,134 @@
+"""What all averagers share: the count of steps, the checks, and the plain mean."""
+
+import math
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from distopt.comm.agreement import Topic
+from distopt.comm.choice import resolve_group
+from distopt.comm.transport import Traffic
+from distopt.local_sgd.circle import Circle
+from distopt.local_sgd.holdings import Holding, Params, list_parameters
+
+SETTINGS = Topic("their arguments", "Pass the same ones on every rank.")
+BUCKET_MB = 16.0
+
+
+class ModelAverager(ABC):
+    """Subclasses check their own arguments in ``_constructing``, and say when to average."""
+
+    @contextmanager
+    def _constructing(
+        self,
+        warmup_steps: int,
+        process_group: "dist.ProcessGroup | None",
+        buffers: nn.Module | None,
+        bucket_mb: float,
+    ) -> Iterator[dict[str, object]]:
+        """If the block raises on any rank, or fills in other settings, every rank raises."""
+        # As in torch, a rank outside the group keeps its own weights.
+        given: object = process_group
+        outside = given == dist.GroupMember.NON_GROUP_MEMBER
+        self.process_group = process_group if outside else resolve_group(process_group)
+        phase = f"{type(self).__name__}()"
+        self._everyone = Circle(None if outside else self.process_group, phase)
+        self._circles = [self._everyone]
+        self.step = 0
+        self._params: list[Tensor] = []
+        # Numbers in that list. A parameter that is frozen in mid-period has drifted all the same.
+        self._drifted: set[int] = set()
+        with self._everyone.agreement.checking(phase) as same:
+            self.warmup_steps = whole_number("warmup_steps", warmup_steps, least=0)
+            if not isinstance(buffers, nn.Module | None):
+                raise TypeError(f"buffers is {buffers!r}. Pass the model that has them, or None.")
+            if not (isinstance(bucket_mb, int | float) and 0 < bucket_mb < math.inf):
+                raise ValueError(f"bucket_mb is {bucket_mb!r}. Pass a positive number.")
+            self._module, self._capacity = buffers, int(bucket_mb * 2**20)
+            settings: dict[str, object] = {
+                "warmup_steps": self.warmup_steps,
+                "buffers": buffers is not None,
+                "bucket_mb": float(bucket_mb),
+            }
+            yield settings
+            same[SETTINGS] = settings
+
+    def average_parameters(self, params: Params) -> None:
+        """Count a step, and average if it is time. Every rank calls it after every step.
+
+        Args:
+            params: ``model.parameters()`` or ``optimizer.param_groups``.
+        """
+        self._params = list_parameters(params)
+        if self.step >= self.warmup_steps:
+            # Whether one has a gradient doesn't matter: ranks may differ in that.
+            self._drifted.update(i for i, param in enumerate(self._params) if param.requires_grad)
+            drifted = {i: param for i, param in enumerate(self._params) if i in self._drifted}
+            if self._after_local_step(drifted) is self._everyone:
+                self._drifted.clear()
+        self.step += 1
+
+    def average_now(self, params: Params) -> None:
+        """Give every rank the mean weights, as before an evaluation. It doesn't count as a step.
+
+        Args:
+            params: ``model.parameters()`` or ``optimizer.param_groups``.
+        """
+        frozen = {id(self._params[i]) for i in self._frozen_but_drifted()}
+        trained = [p for p in list_parameters(params) if p.requires_grad or id(p) in frozen]
+        self._average(self._everyone, trained)
+
+    def traffic(self) -> Traffic:
+        """The bytes that this rank has sent to average."""
+        transports = (each for circle in self._circles for each in circle.transports())
+        return Traffic(weights=sum(each.traffic().total for each in transports))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state. :class:`PostLocalSGDOptimizer` includes it in its own."""
+        frozen = self._frozen_but_drifted()
+        return {"step": self.step} | ({"drifted": frozen} if frozen else {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from ``state_dict()``."""
+        self.step = whole_number("The saved step", state_dict["step"], least=0)
+        self._drifted = set(state_dict.get("drifted", ()))
+
+    @abstractmethod
+    def _after_local_step(self, params: dict[int, Tensor]) -> Circle | None:
+        """Average these parameters if it is time, and return the ranks that did."""
+
+    def _frozen_but_drifted(self) -> list[int]:
+        return [i for i, p in enumerate(self._params) if i in self._drifted and not p.requires_grad]
+
+    def _average(self, circle: Circle, params: Iterable[Tensor]) -> Circle:
+        with self._averaging(circle, params) as holdings:
+            for holding, peers in holdings:
+                peers.average(map(holding.value, holding.params), self._capacity)
+        return circle
+
+    @contextmanager
+    def _averaging(
+        self, circle: Circle, params: Iterable[Tensor]
+    ) -> Iterator[list[tuple[Holding, Circle]]]:
+        """The block writes the new weights into the holdings. This sees to the rest."""
+        found = () if self._module is None else self._module.buffers()
+        buffers = [buffer.detach() for buffer in found if buffer.is_floating_point()]
+        with torch.no_grad():
+            holdings = circle.meet(self.step, list(params), buffers)
+            yield holdings
+            for holding, _ in holdings:
+                holding.publish()
+            # In float64 a constant, such as a mask or a table of positions, comes back unchanged.
+            circle.average(buffers, self._capacity // 2, torch.float64)
+
+
+def whole_number(name: str, value: object, *, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 or value < least:
+        raise ValueError(f"{name} is {value!r}. Pass a whole number, {least} or more.")
+    return int(float(value))
