@@ -20,6 +20,8 @@ class ErrorFeedbackState:
 
     Args:
         process_group: The ranks to average over. None is all.
+
+    The hook has an example.
     """
 
     def __init__(self, process_group: dist.ProcessGroup | None = None) -> None:

@@ -15,7 +15,7 @@ from distopt.hooks.plain import allreduce_hook, check_state, finished, group_of
 class PostLocalSGDState:
     """When :func:`post_localSGD_hook` turns local, and what it does from then on.
 
-    :func:`distopt.post_local_sgd` makes one that follows its averager.
+    :func:`distopt.post_local_sgd` needs none. The hook has an example.
 
     Args:
         process_group: The ranks that average their gradients at first. None is all.

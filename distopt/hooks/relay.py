@@ -58,7 +58,7 @@ def relay(group: dist.ProcessGroup, gradients: Tensor, trips: TwoTrips) -> Futur
 class _Threads:
     """gloo's waits block, so each trip has a thread that waits, and connections of its own."""
 
-    def __init__(self, group: dist.ProcessGroup, kind: type[Transport]) -> None:
+    def __init__(self, group: dist.ProcessGroup, kind: Callable[..., Transport]) -> None:
         # They aren't given the group: they would keep it, and so these threads, alive.
         self._scattering, self._gathering = (kind(Peers(group, _PHASE), None) for _ in range(2))
         self._scattering.pool.largest = self._gathering.pool.largest = _LARGEST_KEPT_BYTES

@@ -42,6 +42,17 @@ def fp16_compress_wrapper(hook: Hook) -> Hook:
 
     Args:
         hook: Any of DDP's hooks. Register the result with the state that ``hook`` takes.
+
+    Example:
+        >>> import torch, distopt
+        >>> def gradient():
+        ...     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        ...     hook = distopt.hooks.fp16_compress_wrapper(distopt.hooks.allreduce_hook)
+        ...     model.register_comm_hook(None, hook)
+        ...     model(torch.tensor([0.1])).backward()
+        ...     return model.module.weight.grad.item()
+        >>> distopt.launch(gradient, world_size=2)
+        [0.0999755859375, 0.0999755859375]
     """
     return _wrap(hook, torch.float16)
 

@@ -112,7 +112,7 @@ class DiLoCoAverager(ModelAverager):
             raise ValueError(
                 f"This is the DiLoCo state of {outer.get('holder')}, and can't be loaded on "
                 f"{self._holder()}. Save and load it on each rank, as distopt.save does, with the "
-                "same settings. To start the outer momentum again, delete the key 'outer'."
+                "same settings. To start the outer momentum again, delete 'outer' from the state."
             )
         super().load_state_dict(state_dict)
         if not states and self.step > self.warmup_steps:

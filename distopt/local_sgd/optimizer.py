@@ -12,8 +12,6 @@ from torch.optim import Optimizer
 from distopt.local_sgd.base import ModelAverager
 from distopt.local_sgd.diloco import DiLoCoAverager
 
-_AVERAGER_KEYS = ("step", "drifted", "outer")
-
 
 class PostLocalSGDOptimizer(Optimizer):
     """Steps ``optim`` on this rank's gradients, and lets ``averager`` average when it is time.
@@ -93,6 +91,9 @@ class PostLocalSGDOptimizer(Optimizer):
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
         saved = self.optim.state_dict() | self._averager_state()
+        if "outer" in saved:
+            # With the other state that differs by rank, which a new world size leaves behind.
+            saved["state"] = {**saved["state"], "outer": saved.pop("outer")}
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved
@@ -107,8 +108,12 @@ class PostLocalSGDOptimizer(Optimizer):
                 "The state has no step counter for the averager, which starts again from 0.",
                 stacklevel=2,
             )
+        ours = {"step": saved.pop("step", 0), "drifted": saved.pop("drifted", [])}
+        if "outer" in saved.get("state", {}):
+            saved["state"] = dict(saved["state"])
+            ours["outer"] = saved["state"].pop("outer")
         earlier = self._averager_state()
-        self._load_averager({"step": 0} | {k: saved.pop(k) for k in _AVERAGER_KEYS if k in saved})
+        self._load_averager(ours)
         try:
             self.optim.load_state_dict(saved)
         except Exception:

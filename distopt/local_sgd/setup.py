@@ -4,6 +4,7 @@ Invariant: the averager's step is the only clock. So accumulation, a skipped ste
 make the hook and the averager switch at different points.
 """
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ from distopt.comm.subgroups import split_group
 from distopt.hooks.plain import allreduce_hook, finished
 from distopt.local_sgd.averagers import PeriodicModelAverager, check_group_size
 from distopt.local_sgd.base import SETTINGS, ModelAverager
+from distopt.local_sgd.holdings import list_parameters
 from distopt.local_sgd.optimizer import PostLocalSGDOptimizer, check_optimizer
 from distopt.zero.optimizer import ZeroOptimizer
 
@@ -85,6 +87,8 @@ def post_local_sgd(
         same[SETTINGS] = {"subgroup_size": subgroup_size}
 
     drifts = subgroup_size < ranks
+    if drifts:
+        _warn_of_parameters_left_out(model, optimizer)
     clock = averager(period, warmup_steps, group, buffers=model if drifts else None)
     subgroup = None
     if subgroup_size > 1:
@@ -116,11 +120,27 @@ def _check_arguments(model: object, optimizer: Optimizer, averager: object) -> N
             "A ZeroOptimizer averages gradients by itself, without DDP. Give it a subgroup, and "
             "wrap it in distopt.PostLocalSGDOptimizer(optimizer, averager)."
         )
-    owned = set(map(id, model.parameters()))
-    if not any(id(p) in owned for group in optimizer.param_groups for p in group["params"]):
+    if _held_by(optimizer).isdisjoint(map(id, model.parameters())):
         raise ValueError("optimizer has none of the model's parameters. Build it on this model.")
     if not callable(averager):
         raise TypeError(
             f"averager is {averager!r}. Pass its class, such as distopt.DiLoCoAverager, or a "
             "functools.partial of that."
         )
+
+
+def _warn_of_parameters_left_out(model: nn.Module, optimizer: Optimizer) -> None:
+    held = _held_by(optimizer)
+    for name, param in model.named_parameters():
+        if param.requires_grad and id(param) not in held:
+            warnings.warn(
+                f"{name} is trainable but not in the optimizer, so it is never averaged. Freeze "
+                "it, or if another optimizer steps it, wrap that in a PostLocalSGDOptimizer with "
+                "an averager of its own.",
+                stacklevel=3,
+            )
+            return
+
+
+def _held_by(optimizer: Optimizer) -> set[int]:
+    return set(map(id, list_parameters(optimizer.param_groups)))

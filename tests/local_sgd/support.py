@@ -1,20 +1,60 @@
 """Every rank's training in one process, written from the papers."""
 
 import copy
+import functools
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.optim.lr_scheduler import StepLR
 
 import distopt
-from tests.zero.support import Net, batch
+from distopt import DiLoCoAverager, PeriodicModelAverager
+from tests.zero.support import SMALL_BUCKETS, Net, batch, sgd
 
 #: A few dozen elements, so that most parameters are cut.
 SMALL = 200 / 2**20
+TEAMS = ((0, 1), (2, 3))
+AVERAGERS = {
+    "periodic": PeriodicModelAverager,
+    "diloco": DiLoCoAverager,
+    "diloco_bf16": functools.partial(DiLoCoAverager, wire_dtype=torch.bfloat16),
+}
 
 
 def build(dtype=torch.float64):
     torch.manual_seed(0)
     return Net().to(distopt.device(), dtype)
+
+
+def all_used(dtype=torch.float64):
+    model = build(dtype)
+    del model.unused
+    return model
+
+
+def in_three_groups(model):
+    params = list(model.parameters())
+    groups = [{"params": params[i::3]} for i in range(3)]
+    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1)
+
+
+def job(name, make_optimizer, **options):
+    model = all_used()
+    model, optimizer = distopt.post_local_sgd(
+        model, make_optimizer(model), warmup_steps=1, period=4, averager=AVERAGERS[name], **options
+    )
+    return {"model": model, "optimizer": optimizer, "scheduler": StepLR(optimizer, 2, 0.8)}
+
+
+@functools.cache
+def subgroup(ranks=TEAMS):
+    return dist.new_subgroups_by_enumeration([list(each) for each in ranks])[0]
+
+
+def in_team(model, make_optimizer=sgd, **options):
+    options = {"process_group": subgroup(), "bucket_mb": SMALL_BUCKETS, **options}
+    return distopt.ZeroOptimizer(model, make_optimizer(model), **options)
 
 
 def train(model, optimizer, steps, scheduler=None):

@@ -1,41 +1,33 @@
 import contextlib
 import copy
-import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import OneCycleLR, StepLR
+from torch.optim.lr_scheduler import OneCycleLR
 
 import distopt
-from distopt import DiLoCoAverager, PeriodicModelAverager, post_local_sgd
+from distopt import PeriodicModelAverager, post_local_sgd
 from distopt import PostLocalSGDOptimizer as Wrapper
 from tests.hooks.support import assert_same_on_all_ranks
-from tests.local_sgd.support import Simulation, alone, assert_same_model, build, train
+from tests.local_sgd.support import (
+    AVERAGERS,
+    Simulation,
+    all_used,
+    alone,
+    assert_same_model,
+    build,
+    in_three_groups,
+    job,
+    train,
+)
 from tests.ranks import Cases
 from tests.zero.support import adamw, batch, sgd
 
 case = Cases(world_size=4)
 slow = pytest.mark.slow
-AVERAGERS = {
-    "periodic": PeriodicModelAverager,
-    "diloco": DiLoCoAverager,
-    "diloco_bf16": functools.partial(DiLoCoAverager, wire_dtype=torch.bfloat16),
-}
-
-
-def all_used(dtype=torch.float64):
-    model = build(dtype)
-    del model.unused
-    return model
-
-
-def in_three_groups(model):
-    params = list(model.parameters())
-    groups = [{"params": params[i::3]} for i in range(3)]
-    return torch.optim.AdamW(groups, lr=0.01, weight_decay=0.1)
 
 
 @slow
@@ -95,44 +87,24 @@ def test_after_the_warmup_buffers_are_averaged_and_not_broadcast():
     assert seen == [4 * rank, 4 * rank, 9, 4.5 + 4 * rank]
 
 
-def job(name, make_optimizer):
-    model = all_used()
-    model, optimizer = post_local_sgd(
-        model, make_optimizer(model), warmup_steps=1, period=4, averager=AVERAGERS[name]
-    )
-    return model, optimizer, StepLR(optimizer, 2, 0.8)
-
-
-@slow
-@case(name=AVERAGERS)
-def test_three_groups_and_a_resume_in_mid_period_change_nothing(name):
-    expected, *rest = job(name, adamw)
-    train(expected, rest[0], range(14), rest[1])
-    stopped = job(name, in_three_groups)
-    train(*stopped[:2], range(7), stopped[2])
-    resumed = job(name, in_three_groups)
-    for new, old in zip(resumed, stopped, strict=True):
-        new.load_state_dict(copy.deepcopy(old.state_dict()))
-    train(*resumed[:2], range(7, 14), resumed[2])
-    assert_same_model(resumed[0], expected, rtol=0, atol=0)
-
-
 @slow
 @case()
 def test_another_ranks_diloco_state_is_refused_and_nothing_changes():
-    model, optimizer, _ = job("diloco", adamw)
+    model, optimizer, _ = job("diloco", adamw).values()
     train(model, optimizer, range(3))
     saved = [None] * 4
     dist.all_gather_object(saved, optimizer.state_dict())
     train(model, optimizer, [3])
-    before = copy.deepcopy(optimizer.state_dict())
+    before = copy.deepcopy(optimizer.state_dict()["state"])
     with pytest.raises(ValueError, match=f"can't be loaded on rank {distopt.rank()} of 4"):
         optimizer.load_state_dict(saved[distopt.rank() - 1])
     with pytest.raises(ValueError, match="different number of parameter groups"):
         optimizer.load_state_dict(saved[distopt.rank()] | {"param_groups": []})
     assert optimizer.averager.step == 4
-    torch.testing.assert_close(optimizer.state_dict()["state"], before["state"])
-    del saved[0]["outer"]
+    after = optimizer.state_dict()["state"]
+    torch.testing.assert_close(after.pop("outer")["states"], before.pop("outer")["states"])
+    torch.testing.assert_close(after, before)
+    del saved[0]["state"]["outer"]
     with pytest.warns(UserWarning, match="no outer momentum"):
         optimizer.load_state_dict(saved[0])
     train(model, optimizer, [3, 4])
@@ -200,6 +172,22 @@ def test_post_local_sgd_refuses_on_every_rank_and_leaves_the_model_usable():
             post_local_sgd(**good | (wrong if rank == 1 else {}))
     train(*post_local_sgd(**good), range(3))
     assert_same_on_all_ranks(model.head.bias)
+
+
+@slow
+@case()
+def test_a_second_optimizer_is_warned_of_and_can_have_its_own_averager():
+    model = all_used()
+    expected = Simulation(model, sgd, alone()).periodic(steps=5, period=2, warmup=1)
+    rest = sgd(nn.ModuleList([model.embedding, model.head]))
+    with pytest.warns(UserWarning, match="embedding.weight is trainable but not in the optimizer"):
+        model, optimizer = post_local_sgd(model, sgd(model.blocks), warmup_steps=1, period=2)
+    rest = Wrapper(rest, PeriodicModelAverager(2, warmup_steps=1))
+    for step in range(5):
+        train(model, optimizer, [step])
+        rest.step()
+        rest.zero_grad()
+    assert_same_model(model, expected)
 
 
 @slow

@@ -1,7 +1,5 @@
 """Four ranks as two ZeRO subgroups of two."""
 
-import functools
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,25 +8,22 @@ from torch.nn.parallel import DistributedDataParallel
 import distopt
 from distopt import DiLoCoAverager, HierarchicalModelAverager, PeriodicModelAverager
 from distopt import PostLocalSGDOptimizer as Wrapper
-from tests.local_sgd.support import Simulation, assert_same_model, build, train
+from tests.local_sgd.support import (
+    TEAMS,
+    Simulation,
+    assert_same_model,
+    build,
+    in_team,
+    subgroup,
+    train,
+)
 from tests.ranks import Cases
-from tests.zero.support import SMALL_BUCKETS, STAGES, adamw, batch, sgd
+from tests.zero.support import STAGES, adamw, batch, sgd
 
 pytestmark = pytest.mark.slow
 
 case = Cases(world_size=4)
-TEAMS = ((0, 1), (2, 3))
 ACROSS = ((0, 2), (1, 3))
-
-
-@functools.cache
-def group(ranks):
-    return dist.new_subgroups_by_enumeration([list(each) for each in ranks])[0]
-
-
-def in_team(model, make_optimizer=sgd, **options):
-    options = {"process_group": group(TEAMS), "bucket_mb": SMALL_BUCKETS, **options}
-    return distopt.ZeroOptimizer(model, make_optimizer(model), **options)
 
 
 @case(stage=STAGES, name=["periodic", "diloco"], over=["world", "across"])
@@ -36,13 +31,13 @@ def test_it_matches_a_simulation(stage, name, over):
     model = build()
     expected = getattr(Simulation(model, adamw, TEAMS), name)(steps=5, period=2)
     kind = PeriodicModelAverager if name == "periodic" else DiLoCoAverager
-    averager = kind(2, process_group=group(ACROSS) if over == "across" else None)
+    averager = kind(2, process_group=subgroup(ACROSS) if over == "across" else None)
     train(model, Wrapper(in_team(model, adamw, stage=stage), averager), range(5))
     assert_same_model(model, expected)
 
 
 @case(stage=[1, 3])
-def test_a_hierarchy_whose_first_level_is_the_subgroup(stage):
+def test_a_hierarchy_whose_first_level_is_the_subsubgroup(stage):
     model = build()
     expected = Simulation(model, sgd, TEAMS).periodic(steps=5, period=3)
     averager = HierarchicalModelAverager({1: 2, 3: 4})
@@ -74,7 +69,7 @@ def test_only_this_ranks_shard_crosses_between_subgroups(stage):
 
 
 @case(stage=STAGES)
-def test_a_scaler_that_skips_in_one_subgroup(stage):
+def test_a_scaler_that_skips_in_one_subsubgroup(stage):
     def run(scaler):
         model = build(torch.float32)
         optimizer = Wrapper(in_team(model, stage=stage), PeriodicModelAverager(2))
@@ -98,9 +93,9 @@ def test_around_zero_beside_ddp(views):
     del model.unused
     expected = Simulation(model, adamw, TEAMS).periodic(steps=4, period=2)
     zero = distopt.ZeroRedundancyOptimizer(
-        model.parameters(), torch.optim.AdamW, group(TEAMS), views, lr=0.01, weight_decay=0.1
+        model.parameters(), torch.optim.AdamW, subgroup(), views, lr=0.01, weight_decay=0.1
     )
-    ddp = DistributedDataParallel(model, process_group=group(TEAMS))
+    ddp = DistributedDataParallel(model, process_group=subgroup())
     train(ddp, Wrapper(zero, PeriodicModelAverager(2)), range(4))
     assert_same_model(model, expected)
 
@@ -109,7 +104,7 @@ def test_around_zero_beside_ddp(views):
 def test_shards_that_do_not_correspond_are_refused():
     model = build()
     zero = in_team(model, stage=2)
-    crosswise = PeriodicModelAverager(2, process_group=group(((0, 3), (1, 2))))
+    crosswise = PeriodicModelAverager(2, process_group=subgroup(((0, 3), (1, 2))))
     with pytest.raises(ValueError, match="different shards of different ZeRO subgroups"):
         crosswise.average_parameters(zero.param_groups)
     model = build()
