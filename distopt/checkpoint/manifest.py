@@ -4,6 +4,7 @@ import errno
 import json
 import math
 import re
+import stat
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,22 @@ Manifest = dict[str, Any]
 
 _NO_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
+# A list stands for any number of its one member, and `object` for a tagged value.
+_SHAPE = {
+    "world_size": int,
+    "files": [{"name": str, "bytes": int, "header_crc32": str}],
+    "tensors": dict,
+    "things": dict,
+}
+_PARAMETER = {"name": str | None, "shape": [int], "dtype": str, "state": object}
+_GROUP = {"settings": dict, "parameters": [_PARAMETER]}
+_THINGS = {
+    "model": dict.fromkeys(("parameters", "buffers", "extra", "left_out"), dict),
+    "optimizer": {"members": [{"class": str, "groups": [_GROUP], "state": dict, "extra": dict}]},
+    "object": {"value": object},
+    "value": {"value": object},
+}
+
 
 def damaged(file: Path, how: str) -> ValueError:
     """Never a ``FileNotFoundError``, which a script takes as the sign to start afresh."""
@@ -44,13 +61,30 @@ def to_bytes(content: Manifest) -> bytes:
     return data
 
 
+def check_is_no_file(folder: Path) -> None:
+    if folder.is_file():
+        raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder, not a file", str(folder))
+
+
+def size_of(file: Path) -> int:
+    try:
+        status = file.stat()
+    except FileNotFoundError:
+        raise damaged(file, "is missing") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise damaged(file, "is no regular file")
+    return status.st_size
+
+
 def read(folder: Path) -> Manifest:
-    """The manifest, with its tables of files and tensors checked."""
+    """The manifest, with all but its tagged values checked."""
     file = folder / NAME
-    if not file.is_file():
-        if folder.is_file():
-            raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder", str(folder))
-        raise FileNotFoundError(errno.ENOENT, f"There is no checkpoint (no {NAME})", str(folder))
+    check_is_no_file(folder)
+    try:
+        file.lstat()
+    except FileNotFoundError:
+        absence = f"There is no checkpoint (no {NAME})"
+        raise FileNotFoundError(errno.ENOENT, absence, str(folder)) from None
     manifest = _parse(file)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{str(file)!r} is no distopt manifest. Pass a folder that save() wrote.")
@@ -65,6 +99,11 @@ def read(folder: Path) -> Manifest:
                 raise damaged(file, f"names {shard['name']!r:.200}, no shard in its folder")
         if manifest["crc32"] != _checksum({k: v for k, v in manifest.items() if k != "crc32"}):
             raise damaged(file, "fails its checksum")
+        if not _fits(manifest, _SHAPE) or len(manifest["files"]) != manifest["world_size"]:
+            raise damaged(file, "doesn't follow the format")
+        for name, thing in manifest["things"].items():
+            if not _fits(thing, _THINGS[thing["kind"]]):
+                raise damaged(file, f"describes the thing {name!r} wrongly")
         room = sum(shard["bytes"] for shard in manifest["files"])
         for name, tensor in manifest["tensors"].items():
             if not _is_sound(tensor, len(manifest["files"]), room):
@@ -91,7 +130,7 @@ def parse_json(data: bytes, file: Path) -> Any:
 
 
 def _parse(file: Path) -> Any:
-    if (size := file.stat().st_size) > MAX_BYTES:
+    if (size := size_of(file)) > MAX_BYTES:
         raise damaged(file, f"has {size:,} bytes, and the limit is {MAX_BYTES:,}")
     return parse_json(file.read_bytes(), file)
 
@@ -105,6 +144,16 @@ def _depth(text: bytes) -> int:
     opens = (brackets == ord("[")) | (brackets == ord("{"))
     # Sixteen bits wrap around only after they have passed the limit.
     return int(np.cumsum(2 * opens.view(np.int8) - 1, dtype=np.int16).max(initial=0))
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if isinstance(shape, dict):
+        return isinstance(value, dict) and all(
+            key in value and _fits(value[key], each) for key, each in shape.items()
+        )
+    if isinstance(shape, list):
+        return isinstance(value, list) and all(_fits(each, shape[0]) for each in value)
+    return isinstance(value, shape)
 
 
 def _is_sound(tensor: dict[str, Any], files: int, room: int) -> bool:

@@ -1,6 +1,7 @@
 """A model's entry: its state dict under the plain model's keys, with masters for weights."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from distopt.checkpoint.things import Things, plain_key
 from distopt.checkpoint.values import Node, Place, show
 from distopt.zero.ranges import without_gathering
 from distopt.zero.stage3.dropped import DroppedParameter
+
+Apply = Callable[[], None]
 
 SECTIONS = ("parameters", "buffers", "extra")
 _SAME_MODEL = "Build the model that was saved."
@@ -26,7 +29,7 @@ def outline_model(
     buffers = dict(model.named_buffers(remove_duplicate=False))
     live_buffers = set(map(id, buffers.values()))
     tied: dict[object, Node] = {}
-    for full_key, value in _state_of(model).items():
+    for full_key, value in things.states[name].items():
         key = plain_key(model, full_key)
         param = value if isinstance(value, nn.Parameter) else params.get(full_key)
         is_buffer = param is None and (id(value) in live_buffers or full_key in buffers)
@@ -53,10 +56,14 @@ def outline_weight(outline: Outline, things: Things, place: Place, param: Tensor
     return outline.add(place, values, span=span, is_copy=not weights.is_divided)
 
 
-def plan_model(reader: Reader, things: Things, name: str) -> Callable[[], None]:
-    """Raise unless the model can be loaded. Returns the function that does it."""
+def plan_model(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]:
+    """Raise unless the model can be loaded.
+
+    Returns:
+        A function that reads its tensors, and one to call once the ranks have shared the weights.
+    """
     model, entry = things.given[name], reader.things[name]
-    state = _state_of(model)
+    state = things.states[name]
     keys = {plain_key(model, key): key for key in state}
     saved = {key: node for section in SECTIONS for key, node in entry[section].items()}
     _check_keys(name, keys, [*saved, *entry["left_out"]])
@@ -75,6 +82,7 @@ def plan_model(reader: Reader, things: Things, name: str) -> Callable[[], None]:
         node = reader.mine(node)
         if isinstance(target, Tensor) and key not in entry["extra"]:
             _check_shape(place, target, reader.sketch(node).shape)
+            _check_is_plain(place, target)
         source = tensor_name(node)
         if source is None or id(target) not in own or not _is_dense(target):
             state[keys[key]] = reader.value(node)
@@ -84,15 +92,14 @@ def plan_model(reader: Reader, things: Things, name: str) -> Callable[[], None]:
         elif (other := fills[id(target)][0]) != source:
             _check_equal(reader, place, source, other)
 
-    def apply() -> None:
-        load_weights(reader, things, fills.values())
+    def finish() -> None:
         for key in [key for key, each in state.items() if isinstance(each, DroppedParameter)]:
             del state[key]
         # For extra state, and the model's own hooks. A tensor that is in place is not copied.
         with without_gathering():
             model.load_state_dict(state, strict=False)
 
-    return apply
+    return partial(load_weights, reader, things, fills.values()), finish
 
 
 def check_weight(reader: Reader, things: Things, source: str, target: Tensor) -> None:
@@ -101,24 +108,14 @@ def check_weight(reader: Reader, things: Things, source: str, target: Tensor) ->
 
 
 def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tensor]]) -> None:
-    """A rank reads its own elements of weights that are in buckets, and is sent the rest."""
-    changed = set()
+    """Of weights that are in buckets, a rank reads only its own elements."""
     for source, target in fills:
-        changed.add(id(target))
+        things.loaded.add(id(target))
         if (weights := things.weights_of(target)) is not None:
             reader.read(source, *weights.piece(target))
         else:
-            with torch.inference_mode(target.is_inference()):
-                reader.fill(source, target)
+            reader.fill(source, target)
             torch.autograd.graph.increment_version(target)
-    for weights in things.weights:
-        weights.publish(changed)
-
-
-def _state_of(model: nn.Module) -> dict[str, Any]:
-    """With the parameters themselves, also those that are in shards."""
-    with without_gathering():
-        return model.state_dict(keep_vars=True)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -161,6 +158,14 @@ def _check_shape(place: Place, target: Tensor, shape: Iterable[int]) -> None:
         )
 
 
+def _check_is_plain(place: Place, target: Tensor) -> None:
+    if not isinstance(target, DroppedParameter) and type(target.detach()) is not Tensor:
+        raise ValueError(
+            f"{show(place)} is a {type(target).__name__}, and only plain tensors can be loaded. "
+            "Load the plain model, and shard or quantise it afterwards."
+        )
+
+
 def _check_is_for_these_ranks(
     reader: Reader, things: Things, place: Place, node: Node, target: Tensor
 ) -> None:
@@ -175,7 +180,8 @@ def _check_is_for_these_ranks(
 
 
 def _check_equal(reader: Reader, place: Place, source: str, other: str) -> None:
-    if not torch.equal(reader.whole(source).double(), reader.whole(other).double()):
+    values = reader.whole(source)
+    if not torch.equal(values, reader.whole(other).to(values.dtype)):
         raise ValueError(
             f"{show(place)} is tied to another weight, and in the checkpoint {source!r} and "
             f"{other!r} differ. {_SAME_MODEL}"

@@ -1,6 +1,6 @@
 """Loading an optimizer: all state of a plain one, and this rank's part of a sharded one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -9,16 +9,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.checkpoint.matching import Group, match_groups, match_members
-from distopt.checkpoint.models import check_weight, load_weights
+from distopt.checkpoint.models import Apply, check_weight, load_weights
 from distopt.checkpoint.optimizers import MEMBERSHIP
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.tensors import DTYPES
 from distopt.checkpoint.things import Things, members_of
-from distopt.checkpoint.values import Node, decode, show
+from distopt.checkpoint.values import Node, show
+from distopt.comm.heap import HeapTrimmer
 from distopt.comm.side_stream import HOST
 from distopt.zero.ranges import ShardedState, Span
-
-Apply = Callable[[], None]
 
 
 def plan_optimizer(reader: Reader, things: Things, name: str) -> list[Apply]:
@@ -108,16 +107,19 @@ class _Plan:
         load_weights(self._reader, self._things, self._masters)
 
     def _can_drop_state(self) -> bool:
-        return self._sharded is not None or self._loads_as_torch_does()
-
-    def _loads_as_torch_does(self) -> bool:
-        return type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+        """Another class's ``load_state_dict`` may need the old state, or refuse the new."""
+        loads_as_torch_does = type(self._optimizer).load_state_dict is Optimizer.load_state_dict
+        return self._sharded is not None or loads_as_torch_does
 
     def _new_states(self) -> dict[int, Any]:
         if self._can_drop_state():
             self._optimizer.state.clear()
         states, self._states = self._states, None
-        return self._read_states() if states is None else states
+        if states is None:
+            # Or glibc would keep the old state's memory, and put the new state beside it.
+            HeapTrimmer().trim_if_grown()
+            states = self._read_states()
+        return states
 
     def _read_extra(self, name: str, node: Node) -> dict[str, Any]:
         """What the class has added to torch's state dict, such as an averager's count."""
@@ -139,6 +141,7 @@ class _Plan:
                 masters.append((source, param))
         return masters
 
+    @torch.inference_mode(False)  # or no step could update them
     def _read_states(self, *, only_check: bool = False) -> dict[int, Any]:
         """By the ``id`` of the parameter."""
         states = {}
@@ -166,9 +169,11 @@ class _Plan:
             return reader.sketch(node)
         span = None if sharded is None else sharded.span(param, key, reader.sketch(node))
         device, stepped = sharded.stepped_as(param) if sharded else (param.device, param.dtype)
-        if key == "step" and not (group.settings.get("fused") or group.settings.get("capturable")):
-            device = HOST
-        casts = key != "step" and DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
+        casts = DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
+        if key == "step":
+            # As torch has it: a kernel wants the count beside the weights, and in fp32.
+            casts = bool(group.settings.get("fused") or group.settings.get("capturable"))
+            device, stepped = device if casts else HOST, torch.float32
 
         def fetch(name: str) -> Tensor:
             saved, dtype = reader.span(name), reader.dtype(name)
@@ -187,12 +192,13 @@ class _Plan:
             reader.read(name, like, flat)
             return flat if span else like.shaped(flat).detach()
 
-        return decode(node, fetch)
+        return reader.decode(node, fetch)
 
 
 def _restore_dtypes(loaded: dict[Any, Any], saved: object) -> None:
     for key, value in saved.items() if isinstance(saved, dict) else ():
         cast = loaded.get(key)
-        is_cast = torch.is_tensor(cast) and torch.is_tensor(value) and cast.dtype != value.dtype
-        if is_cast and key != "step" and cast.shape == value.shape:
+        if key == "step" or not (isinstance(cast, Tensor) and isinstance(value, Tensor)):
+            continue
+        if cast.dtype != value.dtype and cast.shape == value.shape:
             loaded[key] = value
