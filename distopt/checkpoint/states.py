@@ -18,6 +18,7 @@ from distopt.checkpoint.values import Node, show
 from distopt.comm.heap import HeapTrimmer
 from distopt.comm.side_stream import HOST
 from distopt.zero.ranges import ShardedState, Span
+from distopt.zero.stage3.dropped import DroppedParameter
 
 
 def plan_optimizer(reader: Reader, things: Things, name: str) -> list[Apply]:
@@ -183,7 +184,8 @@ class _Plan:
                     f"{span.shape}. Load the state of the same kind of optimizer."
                 )
             # Fused kernels need state that is laid out as its parameter is.
-            like = span or (Span.of(param) if saved.shape == param.shape and not sharded else saved)
+            is_whole = not sharded and not isinstance(param, DroppedParameter)
+            like = span or (Span.of(param) if is_whole and saved.shape == param.shape else saved)
             if only_check:
                 reader.check(name, like)
                 return reader.sketch({"tensor": name})

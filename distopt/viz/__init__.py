@@ -4,6 +4,7 @@ from distopt.viz.calculator import memory_calculator
 from distopt.viz.collectives import draw_collectives
 from distopt.viz.memory import draw_memory, draw_shards
 from distopt.viz.sketch import draw_timelines
+from distopt.viz.slider import slider
 from distopt.viz.style import COLORS, figure, rank_color
 from distopt.viz.timelines import timeline
 from distopt.viz.trace import Trace
@@ -18,5 +19,6 @@ __all__ = [
     "figure",
     "memory_calculator",
     "rank_color",
+    "slider",
     "timeline",
 ]

@@ -53,13 +53,14 @@ def test_three_groups_and_a_resume_in_mid_period_change_nothing(name):
     assert_same_model(resumed["model"], expected["model"], rtol=0, atol=0)
 
 
-@case(stage=STAGES)
-def test_each_zero_subgroup_resumes_from_a_folder_of_its_own(stage):
+@case(stage=STAGES, whole=[False, True])
+def test_each_zero_subgroup_resumes_from_a_folder_of_its_own(stage, whole):
     def start():
         model = build(torch.float32)
         zero = in_team(model, adamw, stage=stage, dtype=torch.bfloat16)
         optimizer = Wrapper(zero, DiLoCoAverager(3))
-        return model, optimizer, {"model": model, "zero": zero, "averager": optimizer.averager}
+        parts = {"optimizer": optimizer} if whole else {"zero": zero, "outer": optimizer.averager}
+        return model, optimizer, {"model": model, **parts}
 
     (model, optimizer, things), (resumed, resumed_optimizer, resumed_things) = start(), start()
     train(model, optimizer, range(4))
