@@ -10,12 +10,14 @@ from distopt.launcher.messages import Exited, Outcome, Raised, Returned
 from distopt.launcher.notebook import name_cells
 from distopt.launcher.stacks import LAUNCHER_FOLDER
 
-# How gloo and NCCL say that the other end has gone.
+# How gloo, NCCL and RPC's TensorPipe say that the other end has gone.
 LOST_PEER = re.compile(
     r"(gloo|nccl).*(connection (closed|reset|refused)|broken pipe|socket (unexpectedly )?closed"
-    r"|remote process exit)",
+    r"|remote process exit)|originated at tensorpipe",
     re.IGNORECASE | re.DOTALL,
 )
+# torch's RPC starts a remote exception's text with a line that only says where.
+REMOTE_ERROR = re.compile(r"^(?:\w+: )?On WorkerInfo\(id=\d+, name=(.*)\):\n")
 SIGNAL_HINTS = {
     "SIGKILL": (
         "That is how the system ends a process when it runs out of memory. "
@@ -54,7 +56,7 @@ def describe_exception(error: BaseException, time: float) -> Raised:
     frames = error.__traceback__
     while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == LAUNCHER_FOLDER:
         frames = frames.tb_next
-    first_line = _message(error).strip().partition("\n")[0]
+    first_line = REMOTE_ERROR.sub(r"On \1: ", _message(error)).strip().partition("\n")[0]
     if len(first_line) > 300:  # the traceback has all of it
         first_line = first_line[:300] + "..."
     return Raised(

@@ -22,6 +22,7 @@ from distopt.launcher.messages import Setup
 from distopt.launcher.processes import current_environment
 from distopt.launcher.supervisor import Supervisor
 from distopt.launcher.worker import is_launched_rank
+from distopt.rpc.calls import torch_rpc
 
 Result = TypeVar("Result")
 
@@ -34,6 +35,7 @@ def launch(
     world_size: int | None = None,
     device: str | torch.device = "auto",
     timeout: float | None = None,
+    rpc: bool = False,
 ) -> list[Result]:
     """Run ``fn(*args)`` on several ranks, each with its device set and its process group open.
 
@@ -48,6 +50,8 @@ def launch(
         device: ``"auto"`` for GPUs where there are some, ``"cpu"``, ``"cuda"``, or one GPU for
             all ranks, such as ``"cuda:1"``.
         timeout: Seconds for the whole run, counted from when the ranks are up.
+        rpc: Also start torch's RPC, with the ranks named ``worker0``, ``worker1`` and so on. A
+            rank whose ``fn`` has returned goes on serving until all have.
 
     Returns:
         What ``fn`` returned, by rank, with tensors on the CPU.
@@ -66,10 +70,12 @@ def launch(
         [tensor(21), tensor(21)]
     """
     _check_arguments(fn, world_size, timeout)
+    _check_rpc(rpc)
     _refuse_inside_a_job()
     timeout_seconds()  # a bad value is better reported here than by every rank
     devices = available_devices(device)
     world_size = int(world_size or default_world_size(devices))
+    placed = tuple(devices[rank % len(devices)] for rank in range(world_size))
     call = shipping.pack_call(fn, args)
     environment = current_environment()
     threads = threads_per_rank(environment.get("OMP_NUM_THREADS"), _usable_cores(), world_size)
@@ -78,13 +84,14 @@ def launch(
             Setup(
                 rank=rank,
                 world_size=world_size,
-                device=devices[rank % len(devices)],
+                device=placed[rank],
                 threads=threads,
                 timeout=float(timeout or math.inf),
                 folder=Path(folder),
                 environment=environment,
                 import_path=list(sys.path),
                 start_method=multiprocessing.get_start_method(allow_none=True),
+                rpc_devices=placed if rpc else (),
             )
             for rank in range(world_size)
         ]
@@ -133,6 +140,13 @@ def _check_arguments(fn: Any, world_size: Any, timeout: Any) -> None:
             raise TypeError(message)
         if not float(value) > 0:
             raise ValueError(message)
+
+
+def _check_rpc(rpc: Any) -> None:
+    if not isinstance(rpc, bool):
+        raise TypeError(f"rpc is {rpc!r}. Pass True or False.")
+    if rpc:
+        torch_rpc()  # raises where torch has none
 
 
 def _refuse_inside_a_job() -> None:

@@ -24,6 +24,7 @@ class Setup:
     environment: dict[str, str]
     import_path: list[str]
     start_method: str | None  # the caller's choice for multiprocessing, if it made one
+    rpc_devices: tuple[torch.device, ...]  # every rank's device, or none without rpc=True
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from distopt.comm import world
-from distopt.launcher import reporting, shipping
+from distopt.launcher import reporting, serving, shipping
 from distopt.launcher.failure import describe_exception
 from distopt.launcher.lifetime import die_with_caller
 from distopt.launcher.messages import Returned, Setup, Started
@@ -57,7 +57,12 @@ def main(channel: Connection, lifeline: Connection) -> None:
         send(Started())
         fn, args, definitions = shipping.unpack_call(call, setup.device)
         del call
-        result = shipping.pack_result(_call(fn, args), definitions)
+        if setup.rpc_devices:
+            serving.start_rpc(setup, definitions)
+        result = _call(fn, args)
+        if setup.rpc_devices:
+            serving.serve_until_all_are_done()
+        result = shipping.pack_result(result, definitions)
         if setup.device.type == "cuda":
             torch.cuda.synchronize()
         _flush()
