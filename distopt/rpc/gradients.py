@@ -1,6 +1,6 @@
 """The gradients that a distributed autograd context holds in this process."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,23 +25,29 @@ def check_context(context_id: Any) -> None:
         )
 
 
-def gradients_in(context_id: int) -> dict[Tensor, Tensor]:
-    """By parameter. An owner that the forward never reached may not know the context."""
+def gradients_in(context_id: int, ids: Container[int]) -> list[tuple[Tensor, Tensor]]:
+    """Each parameter that has a gradient and whose ``id`` is given, with that gradient."""
     from torch.distributed import autograd
 
-    return autograd.get_gradients(context_id) if _is_open(context_id) else {}
+    if not _is_open(context_id):  # the forward never came to this owner
+        return []
+    return [pair for pair in autograd.get_gradients(context_id).items() if id(pair[0]) in ids]
 
 
 @contextmanager
-def lent(gradients: Mapping[Tensor, Tensor], params: Sequence[Tensor]) -> Iterator[None]:
-    """For the block, ``p.grad`` is the context's gradient, or None. Then it is what it was."""
-    before = [param.grad for param in params]
+def lent(found: Sequence[tuple[Tensor, Tensor]], params: Iterable[Tensor]) -> Iterator[None]:
+    """For the block, ``p.grad`` is the gradient that was found, or None. Then it is what it was."""
+    own = [(param, param.grad) for param in params if param.grad is not None]
     try:
-        for param in params:
-            param.grad = gradients.get(param)
+        for param, _ in own:
+            param.grad = None
+        for param, gradient in found:
+            param.grad = gradient
         yield
     finally:
-        for param, gradient in zip(params, before, strict=True):
+        for param, _ in found:
+            param.grad = None
+        for param, gradient in own:
             param.grad = gradient
 
 

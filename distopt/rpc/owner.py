@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.rpc import gradients
+from distopt.rpc.batching import small_tensors_batched
 from distopt.rpc.calls import torch_rpc
 from distopt.rpc.parameters import leaf_in
 from distopt.rpc.values import Options, changes, copied, options_of
@@ -80,8 +81,10 @@ class Part:
     """One owner's optimizer, and where its parameters stand among the driver's."""
 
     def __init__(self, recipe: Recipe, shares: Sequence[Share]) -> None:
-        self._numbers: dict[Tensor, int] = {}
-        self._group_of: dict[Tensor, int] = {}
+        # By id(), because a tensor's own hash is a call into Python.
+        self._params: dict[int, Tensor] = {}
+        self._numbers: dict[int, int] = {}
+        self._group_of: dict[int, int] = {}
         # By group, the options that the optimizer writes itself, such as a count of steps.
         self._written: dict[int, set[str]] = {}
         groups = [self._adopt(share) for share in shares]
@@ -98,25 +101,24 @@ class Part:
         """Undo ``add``, however far it came."""
         kept = [each for number, each in self._groups() if number != group]
         self.optimizer.param_groups[:] = kept
-        for param in [param for param, number in self._group_of.items() if number == group]:
-            del self._numbers[param], self._group_of[param]
-            self.optimizer.state.pop(param, None)
+        for key in [key for key, number in self._group_of.items() if number == group]:
+            del self._numbers[key], self._group_of[key]
+            self.optimizer.state.pop(self._params.pop(key), None)
 
     def step(
         self, context_id: int, options: ByGroup, edited: Mapping[int, Sequence[str]]
     ) -> tuple[bool, ByGroup]:
         """Returns whether any parameter had a gradient, and what the step did to the options."""
         self.set_options(options, edited)
-        found, before = gradients.gradients_in(context_id), self.options()
-        stepped = [param for param in self._numbers if param in found]
-        with gradients.lent(found, list(self._numbers)):
+        found, before = gradients.gradients_in(context_id, self._params), self.options()
+        with gradients.lent(found, self._params.values()), small_tensors_batched(self.optimizer):
             self.optimizer.step()
         # torch's fused steps skip this, and another trainer's backward would miss the change.
-        torch.autograd.graph.increment_version(stepped)
+        torch.autograd.graph.increment_version([param for param, _ in found])
         written = {n: changes(before[n], after) for n, after in self.options().items()}
         for number, new in written.items():
             self._written[number].update(new)
-        return bool(stepped), written
+        return bool(found), written
 
     def norm(self, context_id: int, order: float) -> Tensor:
         """Of this part's gradients."""
@@ -133,17 +135,17 @@ class Part:
         numbers, groups = {}, {}
         for (number, group), packed in zip(self._groups(), saved["param_groups"], strict=True):
             pairs = zip(packed["params"], group["params"], strict=True)
-            numbers.update({index: self._numbers[param] for index, param in pairs})
+            numbers.update({index: self._numbers[id(param)] for index, param in pairs})
             groups[number] = {key: packed[key] for key in self._written[number] & packed.keys()}
         state = {numbers.get(key, key): value for key, value in saved["state"].items()}
         return saved | {"state": state, "param_groups": groups}
 
     def load_state_dict(self, saved: dict[str, Any]) -> ByGroup:
         """Load a state by the driver's numbers, which torch takes for labels. Returns options."""
-        groups = [
-            saved["param_groups"][number] | {"params": [self._numbers[p] for p in group["params"]]}
-            for number, group in self._groups()
-        ]
+        groups = []
+        for number, group in self._groups():
+            labels = [self._numbers[id(param)] for param in group["params"]]
+            groups.append(saved["param_groups"][number] | {"params": labels})
         self.optimizer.load_state_dict(saved | {"param_groups": groups})
         return self.options()
 
@@ -156,25 +158,30 @@ class Part:
         for number, group in self._groups():
             # A copy of the driver's optimizer may be older than a group.
             for key, value in options.get(number, {}).items():
-                if key not in self._written[number] or key in edited[number]:
-                    old = group.get(key)
-                    both = isinstance(value, Tensor) and isinstance(old, Tensor)
-                    group[key] = value.to(old.device, copy=True) if both else copied(value)
+                if key in self._written[number] and key not in edited[number]:
+                    continue
+                if (old := group.get(key, ...)) is value:
+                    continue
+                if isinstance(old, Tensor) and isinstance(value, Tensor):
+                    group[key] = value.to(old.device, copy=True)
+                else:
+                    group[key] = copied(value)
 
     def wait_for_devices(self) -> None:
         """Until the GPUs that hold the parameters are idle."""
-        for device in {param.device for param in self._numbers if not param.is_cpu}:
-            torch.accelerator.synchronize(device)
+        if torch.cuda.is_initialized():
+            for device in {param.device for param in self._params.values() if param.is_cuda}:
+                torch.cuda.synchronize(device)
 
     def _adopt(self, share: Share) -> dict[str, Any]:
         params = [leaf_in(rref, number) for number, rref in share.rrefs.items()]
         for number, param in zip(share.rrefs, params, strict=True):
-            if param in self._numbers:
+            if (key := id(param)) in self._params:
                 raise ValueError(
-                    f"Parameters {self._numbers[param]} and {number} are the same tensor, which "
+                    f"Parameters {self._numbers[key]} and {number} are the same tensor, which "
                     "would be stepped twice. Pass one RRef for a tied weight."
                 )
-            self._numbers[param], self._group_of[param] = number, share.group
+            self._params[key], self._numbers[key], self._group_of[key] = param, number, share.group
         self._written[share.group] = set()
         return copied(share.options) | {"params": params}
 
@@ -190,20 +197,22 @@ class Part:
                 "DistributedOptimizer can't use LBFGS, which runs the model again inside its step. "
                 "Use an optimizer that needs no closure, such as AdamW."
             )
-        options = self.options()
-        for number, group in self._groups():
-            mixed = any(self._group_of.get(param) != number for param in group["params"])
-            if mixed or changes(options[number], options_of(group)):
+        options: dict[int | None, Options] = {}
+        for group in self.optimizer.param_groups:
+            numbers = {self._group_of.get(id(param)) for param in group["params"]}
+            number, own = next(iter(numbers), None), options_of(group)
+            if len(numbers) != 1 or number is None or changes(options.setdefault(number, own), own):
                 raise ValueError(
-                    f"{name} sorts the parameters into groups with options of their own, which "
+                    f"{name} makes groups of its own, with other tensors or options, which "
                     "the driver's param_groups can't stand for. Make those groups yourself, and "
                     "pass them to DistributedOptimizer."
                 )
 
     def _groups(self) -> Iterator[tuple[int, dict[str, Any]]]:
         for group in self.optimizer.param_groups:
-            yield self._group_of[group["params"][0]], group
+            yield self._group_of[id(group["params"][0])], group
 
     def _gradients(self, context_id: int) -> list[Tensor]:
-        found = gradients.gradients_in(context_id)
-        return [found[param] for param in self._numbers if param in found]
+        found = gradients.gradients_in(context_id, self._params)
+        found.sort(key=lambda pair: self._numbers[id(pair[0])])  # so that a sum repeats exactly
+        return [gradient for _, gradient in found]

@@ -43,7 +43,11 @@ def same(one: Any, other: Any) -> bool:
 
 def options_of(group: Mapping[str, Any]) -> Options:
     """A copy of all that a group holds beside its parameters."""
-    return {key: copied(value) for key, value in group.items() if key != "params"}
+    return {
+        key: value if type(value) in _SCALARS else copied(value)  # each step comes here
+        for key, value in group.items()
+        if key != "params"
+    }
 
 
 def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -51,5 +55,5 @@ def changes(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> dict[Any, An
     return {
         key: value
         for key, value in after.items()
-        if key not in before or not same(before[key], value)
+        if key not in before or not (before[key] is value or same(before[key], value))
     }

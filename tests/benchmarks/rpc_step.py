@@ -9,6 +9,7 @@ first equally often. Forward and backward are the same for all, so they are not 
 import argparse
 import statistics
 import time
+import warnings
 
 import torch
 from torch import nn
@@ -39,6 +40,7 @@ class Layers(nn.ModuleList):
 
 
 def time_in_turns(size, optimizer, rounds):
+    warnings.filterwarnings("ignore", "`TorchScript` support")
     if distopt.rank() != 0:
         return None
     kind, options = OPTIMIZERS[optimizer]
