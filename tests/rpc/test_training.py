@@ -154,6 +154,18 @@ def test_clipping_counts_a_repeated_row_once_and_scales_shared_memory_once(spars
 
 
 @case()
+def test_one_backward_accumulates_over_several_forwards():
+    plain, split = Plain(), Split()
+    sum(nn.Sequential(*plain.layers)(batch(n)).square().mean() for n in range(3)).backward()
+    plain.optimizer(torch.optim.SGD, lr=1).step()
+    optimizer = split.optimizer(torch.optim.SGD, lr=1)
+    with autograd.context() as context_id:
+        autograd.backward(context_id, [sum(map(split.loss, range(3)))])
+        optimizer.step(context_id)
+    torch.testing.assert_close(split.weights(), plain.weights())
+
+
+@case()
 def test_groups_can_be_added_on_old_and_new_owners():
     def train(model):
         optimizer = model.optimizer(torch.optim.AdamW, model.params[:1], lr=0.05)
