@@ -59,6 +59,8 @@ class DistributedOptimizer(Optimizer):
         [1.5, None]
     """
 
+    _is_copy = False
+
     def __init__(
         self,
         optimizer_class: Callable[..., Optimizer],
@@ -150,6 +152,11 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of RRefs, whose owners may be new. If it is refused, nothing changes."""
+        if self._is_copy:
+            raise RuntimeError(
+                "This optimizer is a copy that came by RPC, and two copies could add different "
+                "groups to one state. Add the group to the original, and send that again."
+            )
         group, number = checked_group(param_group), len(self.param_groups)
         shares = _shares([*self.param_groups, group], number)
         known = {name: self._handles[name].key for name in shares if name in self._handles}
@@ -193,7 +200,7 @@ class DistributedOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # As in torch, hooks and a scheduler's wrapper of `step` stay behind.
         kept = ("defaults", "param_groups", "_recipe", "_handles", "_agreed", "_stepped", "_zeroed")
-        return {name: getattr(self, name) for name in kept}
+        return {name: getattr(self, name) for name in kept} | {"_is_copy": True}
 
     def _on_owners(self, method: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
         return ask(owner.run, {n: (h.key, method, *arguments) for n, h in self._handles.items()})
@@ -207,7 +214,7 @@ class DistributedOptimizer(Optimizer):
         """Take in options that the owners have set."""
         for report in reports:
             for number, options in report.items():
-                if number < len(self.param_groups):  # a copy of this optimizer may have added more
+                if number < len(self.param_groups):  # a copy may be older than a group
                     self.param_groups[number].update(options)
                     self._agreed.setdefault(number, {}).update(copied(options))
 

@@ -9,7 +9,6 @@ first equally often. Forward and backward are the same for all, so they are not 
 import argparse
 import statistics
 import time
-import warnings
 
 import torch
 from torch import nn
@@ -40,7 +39,6 @@ class Layers(nn.ModuleList):
 
 
 def time_in_turns(size, optimizer, rounds):
-    warnings.filterwarnings("ignore", "`TorchScript` support")
     if distopt.rank() != 0:
         return None
     kind, options = OPTIMIZERS[optimizer]

@@ -66,6 +66,20 @@ def test_trainers_that_were_sent_one_optimizer_share_its_state(kind):
     assert saved["param_groups"][0].get("count") == expected["param_groups"][0].get("count")
 
 
+@case()
+def test_only_the_original_adds_groups_and_an_older_copy_steps_them_too():
+    model = Split(["worker1"])
+    original = model.optimizer(Counting, model.params[:1], lr=0.1)
+    older = rpc.remote("worker2", list, ([original],)).to_here()[0]
+    added = {"params": model.params[1:]}
+    original.add_param_group(added)
+    with pytest.raises(RuntimeError, match="Add the group to the original"):
+        older.add_param_group(added)
+    before = model.weights()
+    model.step(older, 0)
+    assert not any(map(torch.equal, before, model.weights()))
+
+
 class Snapshot(nn.Linear):
     """Backward reads a copy of the weight, which no step changes."""
 
