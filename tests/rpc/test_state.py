@@ -1,6 +1,7 @@
 """The state dict is a plain optimizer's, so it moves between owners and to one process."""
 
 import copy
+import tempfile
 
 import pytest
 import torch
@@ -70,6 +71,23 @@ def test_a_resumed_run_matches_one_that_never_stopped(name, route):
     set_weights(second, weights_of(first))
     for new, old in zip(after, before, strict=True):
         new.load_state_dict(old.state_dict())
+    train(second, *after, range(3, 6))
+    torch.testing.assert_close(second.weights(), unbroken.weights())
+
+
+@case(name=KINDS)
+def test_the_driver_saves_and_loads_a_checkpoint_alone(name):
+    def things(model, optimizer, scheduler):
+        front, back = (each.rpc_sync() for each in model.layers)
+        return {"front": front, "back": back, "optimizer": optimizer, "scheduler": scheduler}
+
+    unbroken, first, second = Plain(), Split(), MODELS["moved"]()
+    train(unbroken, *start(unbroken, KINDS[name]), range(6))
+    before, after = start(first, KINDS[name]), start(second, KINDS[name], lr=9)
+    train(first, *before, range(3))
+    with tempfile.TemporaryDirectory() as folder:
+        distopt.save(folder, things(first, *before) | {"step": 3}, collective=False)
+        assert distopt.load(folder, things(second, *after), collective=False) == {"step": 3}
     train(second, *after, range(3, 6))
     torch.testing.assert_close(second.weights(), unbroken.weights())
 
