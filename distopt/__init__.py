@@ -16,6 +16,8 @@ from distopt.optim.adam import Adam, AdamW
 from distopt.optim.lamb import Lamb
 from distopt.optim.sgd import SGD
 from distopt.precision.scalers import DynamicLossScaler, LossScaler
+from distopt.rpc.optimizer import DistributedOptimizer
+from distopt.rpc.parameters import remote_parameters
 from distopt.zero.estimate import estimate_memory
 from distopt.zero.memory import Memory
 from distopt.zero.optimizer import ZeroOptimizer
@@ -26,6 +28,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "DiLoCoAverager",
+    "DistributedOptimizer",
     "DynamicLossScaler",
     "HierarchicalModelAverager",
     "Lamb",
@@ -47,6 +50,7 @@ __all__ = [
     "load",
     "post_local_sgd",
     "rank",
+    "remote_parameters",
     "report",
     "save",
     "world_size",

@@ -39,7 +39,12 @@ def kind_of(thing: object) -> str:
 def members_of(thing: Any) -> list[Optimizer]:
     """A list of plain optimizers is one thing, as it is to ZeroOptimizer."""
     members = list(thing) if isinstance(thing, list | tuple) else [thing]
-    return members if all(isinstance(each, Optimizer) for each in members) else []
+    return members if all(map(_holds_tensors, members)) else []
+
+
+def _holds_tensors(thing: object) -> bool:
+    """A DistributedOptimizer holds RRefs, and is saved through its state dict as any object is."""
+    return isinstance(thing, Optimizer) and all(isinstance(p, Tensor) for p in parameters_of(thing))
 
 
 def plain_key(model: nn.Module, key: str) -> str:
