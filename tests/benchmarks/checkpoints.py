@@ -20,7 +20,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import distopt
 from distopt.examples import GPT, GPTConfig
-from tests.benchmarks.step_time import ddp, fsdp2, seconds_for, zero
+from tests.benchmarks.systems import SYSTEMS, Aim
+from tests.benchmarks.trainee import timed
 
 
 def our_save(folder, model, optimizer):
@@ -42,11 +43,11 @@ def their_load(folder, model, optimizer):
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
 
 
-#: How distopt's side is built, and how torch's.
+#: The system on distopt's side, and that on torch's.
 PAIRS = {
-    "stage 3, against FSDP2": (zero(3), fsdp2),
-    "stage 1, against FSDP2": (zero(1), fsdp2),
-    "DDP, against DDP": (ddp, ddp),
+    "stage 3, against FSDP2": ("stage3", "fsdp2"),
+    "stage 1, against FSDP2": ("stage1", "fsdp2"),
+    "DDP, against DDP": ("ddp", "ddp"),
 }
 
 
@@ -56,21 +57,23 @@ def time_pair(name, config, root, rounds):
     ours, theirs = PAIRS[name]
     sides = [("ours", ours, our_save, our_load), ("theirs", theirs, their_save, their_load)]
 
-    def new(build):
-        return build(GPT(config).to(distopt.device()))
+    def new(system):
+        loop = SYSTEMS[system].wrap(GPT(config).to(distopt.device()), Aim())
+        return loop.forward, loop.optimizer
 
-    trained = {side: new(build) for side, build, *_ in sides}
+    trained = {side: new(system) for side, system, *_ in sides}
     tokens = torch.randint(config.vocab_size, (1, config.context + 1)).to(distopt.device())
     for model, optimizer in trained.values():
         model(tokens[:, :-1], tokens[:, 1:]).backward()
         optimizer.step()
         optimizer.zero_grad()
 
-    def take_turn(side, build, save, load):
-        folder, fresh = Path(root, side), new(build)
+    def take_turn(side, system, save, load):
+        folder, fresh = Path(root, side), new(system)
         gc.collect()
-        saving = seconds_for(lambda: save(folder, *trained[side]))
-        return {"save": saving, "load": seconds_for(lambda: load(folder, *fresh))}
+        _, saving = timed(lambda: save(folder, *trained[side]))
+        _, loading = timed(lambda: load(folder, *fresh))
+        return {"save": saving, "load": loading}
 
     times = {side: [] for side in trained}
     for number in range(1 + rounds):

@@ -1,5 +1,6 @@
 """The scripts run, on tiny models. Nothing here looks at a time."""
 
+import importlib
 import json
 import mmap
 import os
@@ -43,6 +44,11 @@ def test_the_other_parts_run_under_torchrun(tmp_path):
     assert figures["scaling"]["stage2"].keys() == {"narrow", "wide", "shallow", "deep"}
     sent = figures["traffic"]["stage2"]["2"]
     assert sent["counted"] == pytest.approx(sent["formula"], rel=0.01)
+
+
+@pytest.mark.parametrize("script", ["checkpoints", "fused_steps", "less_traffic", "rpc_step"])
+def test_the_other_scripts_can_be_imported(script):
+    assert callable(importlib.import_module(f"tests.benchmarks.{script}").main)
 
 
 def test_the_link_joins_two_new_namespaces_or_says_what_is_missing(tmp_path):

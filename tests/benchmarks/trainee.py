@@ -47,7 +47,7 @@ class Trainee:
 
         torch.manual_seed(0)
         model = GPT(recipe.model).to(self._device)
-        self.loop, self.wrap_seconds = self._timed(lambda: system.wrap(model, recipe.aim))
+        self.loop, self.wrap_seconds = timed(lambda: system.wrap(model, recipe.aim))
         self._loss = self.loop.forward(*self._batch())
 
     def step(self):
@@ -62,7 +62,7 @@ class Trainee:
             return self.loop.forward(*batch)
 
         self._reset_peak()
-        self._loss, seconds = self._timed(work)
+        self._loss, seconds = timed(work)
         peak = _over_ranks(self._peak() - self._bytes_before, dist.ReduceOp.MAX)
         loss = _over_ranks(self._loss.item(), dist.ReduceOp.SUM) / distopt.world_size()
         return Step(loss, seconds, peak)
@@ -74,15 +74,6 @@ class Trainee:
         tokens = torch.multinomial(odds, model.context + 1, replacement=True, generator=self._data)
         return tokens[:, :-1].to(self._device), tokens[:, 1:].to(self._device)
 
-    def _timed(self, work):
-        synchronize = torch.get_device_module(self._device).synchronize
-        synchronize()
-        _over_ranks(0.0, dist.ReduceOp.MAX)  # all start together
-        start = time.perf_counter()
-        result = work()
-        synchronize()
-        return result, _over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX)
-
     def _reset_peak(self):
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats()
@@ -92,6 +83,17 @@ class Trainee:
     def _peak(self):
         on_gpu = self._device.type == "cuda"
         return torch.cuda.max_memory_allocated() if on_gpu else resident.own_peak()
+
+
+def timed(work):
+    """Its result, and the seconds of the slowest rank."""
+    synchronize = torch.get_device_module(distopt.device()).synchronize
+    synchronize()
+    _over_ranks(0.0, dist.ReduceOp.MAX)  # all start together
+    start = time.perf_counter()
+    result = work()
+    synchronize()
+    return result, _over_ranks(time.perf_counter() - start, dist.ReduceOp.MAX)
 
 
 def _over_ranks(number, operation):

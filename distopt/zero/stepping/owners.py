@@ -1,7 +1,7 @@
 """Any other optimizer: each tensor is stepped whole, on one rank."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,7 @@ from distopt.comm.transport import Cargo
 from distopt.zero.bucket import Bucket
 from distopt.zero.layout import overlap, shard_range
 from distopt.zero.slots import Slot
-from distopt.zero.stepping.stepper import GradientOf, State, Stepper, run_step
+from distopt.zero.stepping.stepper import GradientOf, Start, State, Step, Stepper, run_step
 from distopt.zero.weights import Weights
 
 # A bucket may have a single owner, so several must travel at once to use every rank's link.
@@ -48,7 +48,10 @@ class OwnerStepper(Stepper):
         # An optimizer that we don't know may move a weight that has no gradient.
         return self.placed
 
-    def prepare(self, optimizer: Optimizer, gradient_of: GradientOf) -> Callable[[Bucket], None]:
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        return lambda factor: self._step_all(optimizer, gradient_of)
+
+    def _step_all(self, optimizer: Optimizer, gradient_of: GradientOf) -> Step:
         groups = self.groups_of(optimizer)
         slots = [slot for group in groups for slot in group]
         chosen = {slot for slot in slots if slot in self.placed}

@@ -71,9 +71,9 @@ class Stepper(ABC):
     def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[Slot]:
         """The slots that a step may change. The same on every rank."""
 
+    @abstractmethod
     def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
         """Prepare for any number of steps. One pass also ``writes`` those buckets' weights."""
-        return lambda factor: self.prepare(optimizer, gradient_of)  # type: ignore[attr-defined]
 
     @abstractmethod
     def _assign(self, slots: Sequence[Slot]) -> None:
