@@ -9,6 +9,7 @@ it has read n - DEPTH, and after 2 * DEPTH pieces a slot is free without any fur
 import contextlib
 import mmap
 import os
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,7 +21,7 @@ from torch import Tensor
 
 from distopt.comm.handles import Handle
 from distopt.comm.links import Links, all_say
-from distopt.comm.peers import EVERY_RANK, Peers, name_ranks
+from distopt.comm.peers import EVERY_RANK, WARN_SECONDS, Peers, name_ranks
 from distopt.comm.timeout import timeout_seconds
 
 # A piece is still in the cache when it is read, and a rank may run a few ahead of the others.
@@ -70,8 +71,14 @@ class Ring:
 
     def _wait_for(self, signals: int) -> None:
         peers, links = self._peers, self._links
-        if not links.has_signals(signals, 0) and not links.has_signals(signals, timeout_seconds()):
-            raise peers.lost_collective()
+        limit = timeout_seconds()
+        warn_at = min(WARN_SECONDS, limit / 2)
+        if not links.has_signals(signals, warn_at):
+            who = name_ranks(links.short_of(signals))
+            message = f"Rank {peers.rank} has waited {warn_at:g} seconds for {who} in a collective."
+            warnings.warn(f"{message} {EVERY_RANK}", RuntimeWarning, stacklevel=1)
+            if not links.has_signals(signals, limit - warn_at):
+                raise peers.lost_collective()
         if elsewhere := links.short_of(signals):
             raise peers.fail(
                 f"Rank {peers.rank} is in a collective that {name_ranks(elsewhere)} never started, "

@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from distopt.precision.scalers import LossScaler
 from distopt.zero.options import Options, is_number
-from distopt.zero.slots import ROOT_UNIT, Slot, bucketed, sparse_tables
+from distopt.zero.slots import ROOT_UNIT, Slot, bucketed
 from distopt.zero.stepping.wrapped import parameters_of
 
 # By name, so that none has to be imported.
@@ -68,31 +68,6 @@ def check_membership(model: nn.Module, optimizers: Sequence[object]) -> None:
                     "parameter in one group of one optimizer."
                 )
             seen.add(id(param))
-        if isinstance(optimizer, torch.optim.SparseAdam):
-            _check_sparse_adam(model, optimizer, names)
-
-
-def _check_sparse_adam(model: nn.Module, optimizer: Optimizer, names: Mapping[int, str]) -> None:
-    tables = sparse_tables(model) if type(optimizer) is torch.optim.SparseAdam else set()
-    for param in parameters_of(optimizer):
-        if id(param) not in tables:
-            raise TypeError(
-                f"{type(optimizer).__name__} can't step {names[id(param)]}, whose gradient is "
-                "dense here. torch's SparseAdam itself works under ZeroOptimizer, for the weights "
-                "of nn.Embedding(sparse=True) that no dense layer shares. Give the rest to another "
-                "optimizer, and wrap both: [sparse_adam, adamw]."
-            )
-
-
-def check_no_tables(slots: Iterable[Slot]) -> None:
-    """For stage 3."""
-    for slot in slots:
-        if slot.trained_row_length():
-            raise ValueError(
-                f"{slot.name} is the table of a sparse embedding, and stage 3 would gather all of "
-                "its rows at every forward. Use stage 2, which sends only the rows in use, or "
-                "build the embedding with sparse=False."
-            )
 
 
 def check_max_norm(name: str, value: object) -> None:

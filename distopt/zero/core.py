@@ -18,6 +18,7 @@ from distopt.zero.slots import Slot, survey
 from distopt.zero.stage3.lender import Lender
 from distopt.zero.stage3.schedule import InRounds
 from distopt.zero.stepping.wrapped import divide, guard, parameters_of
+from distopt.zero.table_checks import check_tables
 from distopt.zero.update import Update
 from distopt.zero.weights import Weights
 
@@ -112,7 +113,6 @@ class Core:
         try:
             with self.agreement.checking("add_param_group()") as same:
                 optimizer.add_param_group(group)
-                check_membership(self.model, self.optimizers)
                 new = self._new_slots()
                 same[MODEL] = describe_layout(new) | {f"{s.name}.shape": s.shape for s in new}
         except Exception:
@@ -127,7 +127,6 @@ class Core:
         members = [id(param) for each in self.optimizers for param in parameters_of(each)]
         if members == self._members:
             return
-        check_membership(self.model, self.optimizers)
         for slot in self._new_slots():
             slot.param.data = slot.param.data.to(slot.dtype)
             self.weights.add_slot(slot)
@@ -157,8 +156,13 @@ class Core:
         CORES.discard(self)
 
     def _new_slots(self) -> list[Slot]:
-        """For the optimizers' parameters that joined the model after it was wrapped."""
+        """For the optimizers' parameters that joined the model after it was wrapped.
+
+        Raises if any of their parameters can't be stepped.
+        """
         weights = self.weights
+        check_membership(self.model, self.optimizers)
+        check_tables(self.model, self.optimizers, weights.options.stage)
         held = (param for each in self.optimizers for param in parameters_of(each))
         new = {id(param) for param in held if weights.slot_of(param) is None}
         slots = survey(self.model, dtype=weights.options.dtype, only=new) if new else []

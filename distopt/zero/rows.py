@@ -40,7 +40,8 @@ def publish_changed_rows(weights: Weights, bucket: Bucket, before: Tensor) -> Ha
     """As ``weights.publish``, for the rows of this rank's shard that differ from ``before``."""
     assert bucket.full is not None
     transport, table = weights.transport, bucket.full.view(-1, bucket.row_length)
-    now, then = (t.view(-1, bucket.row_length).view(torch.uint8) for t in (bucket.shard, before))
+    bits = torch.int16 if table.itemsize == 2 else torch.int32
+    now, then = (t.view(-1, bucket.row_length).view(bits) for t in (bucket.shard, before))
     numbers = (now != then).any(dim=1).nonzero()[:, 0] + bucket.own.start // bucket.row_length
     counts = _counts(transport, numbers)
     # Weight decay moves every row, and then their numbers are only a burden.

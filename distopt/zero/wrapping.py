@@ -28,6 +28,7 @@ from distopt.zero.stage3.hooks import hook_model
 from distopt.zero.stage3.lender import Lender
 from distopt.zero.stage3.units import UnitChoice, Units, find_units
 from distopt.zero.stepping.probe import check_supported
+from distopt.zero.table_checks import check_tables
 from distopt.zero.takeover import take_over
 from distopt.zero.weights import Weights
 
@@ -70,8 +71,6 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
     with agreement.checking(_PHASE) as same:
         slots = _survey(model, options, units, device, devices)
         checks.check_tensors(slots, options)
-        if options.stage == 3 and optimizers:
-            checks.check_no_tables(slots)
         transport_name = choose_transport(group, {slot.device for slot in slots})
         same[claims.MODEL] = claims.describe_layout(slots)
         same[claims.SETTINGS] = {"DISTOPT_TRANSPORT": transport_name}
@@ -105,6 +104,7 @@ def _check_arguments(
     """Returns the device that the model is to move to, if any."""
     checks.check_model(model)
     checks.check_membership(model, optimizers)
+    check_tables(model, optimizers, options.stage)
     checks.check_step_settings(arguments.max_grad_norm, arguments.loss_scaler)
     large = [*model.modules(), *model.parameters(), *model.buffers()]
     for optimizer in optimizers:

@@ -181,8 +181,9 @@ def collective_alone(other):
                 connect(dist.group.WORLD, "a test").exchange(b"", "a test")
         return None if other == "returns" else dist.barrier()
     with environment(DISTOPT_TIMEOUT=1 if other == "waits" else 600):
-        with pytest.raises(RuntimeError) as error:
+        with warnings.catch_warnings(record=True) as caught, pytest.raises(RuntimeError) as error:
             transport.gather(full, "other").wait()
+        assert ["for rank 1" in str(each.message) for each in caught] == [True] * (other == "waits")
         with pytest.raises(RuntimeError, match="lost contact earlier"):
             transport.gather(full, "other")
     if other != "returns":

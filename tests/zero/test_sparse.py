@@ -1,5 +1,7 @@
 """Sparse embeddings train as in one process, and only their rows travel."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn, optim
@@ -174,8 +176,47 @@ def test_a_sparse_gradient_of_any_other_weight_is_made_dense(stage):
 
 @case()
 def test_stage_3_refuses_a_trainable_table_by_name():
+    zero, plain = both(Lookup, plain_sgd, stage=2)
     with pytest.raises(ValueError, match="table.weight is the table of a sparse embedding"):
-        both(Lookup, plain_sgd, stage=3)
+        distopt.ZeroOptimizer(zero.model, zero.optimizer, stage=3)
+    for side in (zero, plain):
+        loss(side, 0).backward()
+        side.finish_step()
+    assert_same(zero, plain)
+
+
+@case(stage=STAGES, name=["momentum", "sparse adam"], how=["load", "wrap"])
+def test_the_state_of_a_plain_optimizer_carries_over(stage, name, how):
+    zero, plain = both(Lookup, OPTIMIZERS[name], stage=stage)
+    loss(plain, 0).backward()
+    plain.finish_step()
+    zero.model.load_state_dict(plain.model.state_dict())
+    if how == "wrap":
+        zero.optimizer = OPTIMIZERS[name](zero.optimizer.unwrap())
+    zero.optimizer.load_state_dict(copy.deepcopy(plain.optimizer.state_dict()))
+    if how == "wrap":
+        zero.optimizer = distopt.ZeroOptimizer(zero.model, zero.optimizer, stage=stage)
+    for side in (zero, plain):
+        loss(side, 1).backward()
+        side.finish_step()
+    assert_same(zero, plain)
+
+
+@case()
+def test_an_optimizer_that_may_have_a_sparse_path_of_its_own_is_refused():
+    class Lazy(optim.SGD):
+        pass
+
+    with pytest.raises(TypeError, match="Lazy can't step table.weight"):
+        both(Lookup, lambda model: Lazy(model.parameters()))
+
+
+@case()
+def test_a_table_has_no_whole_gradient_whose_rows_could_change_unseen():
+    zero, _ = both(Lookup, sparse_adam, stage=0)
+    loss(zero, 0).backward()
+    with pytest.raises(RuntimeError, match="can't be applied to the gradient of table.weight"):
+        zero.model.table.weight.grad * 0.5
 
 
 @case()

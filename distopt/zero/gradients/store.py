@@ -185,12 +185,13 @@ class Gradients:
         return self.piece(slot) if slot in self.live else None
 
     def whole(self, slot: Slot, use: str) -> Tensor:
-        if not self.is_whole:
+        if not self.is_whole or self.weights.bucket_of(slot).row_length:
             raise RuntimeError(
                 f"{use} can't be applied to the gradient of {slot.name}: ZeroOptimizer keeps it in "
                 "shards, and p.grad only stands for it. What works is p.grad.norm(), scaling or "
                 "clamping in place by a scalar, torch's clip_grad_norm_ and clip_grad_value_, "
-                "GradScaler and zero_grad(). For anything else use stage=0, without offload."
+                "GradScaler and zero_grad(). For anything else use stage=0, without offload or "
+                "sparse=True."
             )
         self._prepare(slot)
         self._exposed.add(slot)

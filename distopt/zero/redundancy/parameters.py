@@ -71,6 +71,11 @@ def survey_groups(optimizer: Optimizer) -> list[Slot]:
         _check_dense(name, param)
         holder._parameters[name] = param
     check_membership(holder, [optimizer])
+    if isinstance(optimizer, torch.optim.SparseAdam):
+        raise TypeError(
+            "SparseAdam can't be sharded beside DDP, where the shards of a gradient are dense. "
+            "Use ZeroOptimizer."
+        )
     slots = survey(holder, dtype=None)
     check_tensors(slots, OPTIONS)
     return slots

@@ -100,7 +100,7 @@ class SliceStepper(Stepper):
             return {}
         mine = self.weights.bucket_of(slot).piece_range(slot)
         return {
-            key: slot.flattened(value)[mine] if _is_elementwise(key, value) else value
+            key: slot.flattened(value.to_dense())[mine] if _is_elementwise(key, value) else value
             for key, value in whole.items()
         }
 
