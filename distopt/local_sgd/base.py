@@ -15,7 +15,7 @@ from distopt.comm.agreement import Topic
 from distopt.comm.choice import resolve_group
 from distopt.comm.transport import Traffic
 from distopt.local_sgd.circle import Circle
-from distopt.local_sgd.holdings import Holding, Params, list_parameters
+from distopt.local_sgd.holdings import Holding, Params, is_trained, list_parameters
 
 SETTINGS = Topic("their arguments", "Pass the same ones on every rank.")
 BUCKET_MB = 16.0
@@ -67,8 +67,8 @@ class ModelAverager(ABC):
         """
         self._params = list_parameters(params)
         if self.step >= self.warmup_steps:
-            # Whether one has a gradient doesn't matter: ranks may differ in that.
-            self._drifted.update(i for i, param in enumerate(self._params) if param.requires_grad)
+            # Also one without a gradient: ranks may differ in that.
+            self._drifted.update(i for i, param in enumerate(self._params) if is_trained(param))
             drifted = {i: param for i, param in enumerate(self._params) if i in self._drifted}
             if self._after_local_step(drifted) is self._everyone:
                 self._drifted.clear()
@@ -80,9 +80,10 @@ class ModelAverager(ABC):
         Args:
             params: ``model.parameters()`` or ``optimizer.param_groups``.
         """
-        frozen = {id(self._params[i]) for i in self._frozen_but_drifted()}
-        trained = [p for p in list_parameters(params) if p.requires_grad or id(p) in frozen]
-        self._average(self._everyone, trained)
+        given = list_parameters(params)
+        # Just after a load, no step has listed the parameters yet.
+        drifted = {id(p) for i, p in enumerate(self._params or given) if i in self._drifted}
+        self._average(self._everyone, [p for p in given if is_trained(p) or id(p) in drifted])
 
     def traffic(self) -> Traffic:
         """The bytes that this rank has sent to average."""
@@ -104,7 +105,7 @@ class ModelAverager(ABC):
         """Average these parameters if it is time, and return the ranks that did."""
 
     def _frozen_but_drifted(self) -> list[int]:
-        return [i for i, p in enumerate(self._params) if i in self._drifted and not p.requires_grad]
+        return sorted(self._drifted - {i for i, p in enumerate(self._params) if p.requires_grad})
 
     def _average(self, circle: Circle, params: Iterable[Tensor]) -> Circle:
         with self._averaging(circle, params) as holdings:

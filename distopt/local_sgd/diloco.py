@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from distopt.comm.transport import Wire
 from distopt.local_sgd.base import BUCKET_MB, SETTINGS, ModelAverager, whole_number
 from distopt.local_sgd.circle import PHASE, Circle
-from distopt.local_sgd.holdings import Holding, Params, list_parameters
+from distopt.local_sgd.holdings import Holding, Params, is_trained, list_parameters
 from distopt.local_sgd.outer import OuterState, first_state, outer_step
 from distopt.local_sgd.packing import cut, fill_buckets, shard_length
 from distopt.precision.masters import SIXTEEN_BIT
@@ -98,7 +98,7 @@ class DiLoCoAverager(ModelAverager):
             params: As for ``average_parameters``, and always in the same order.
         """
         if self.step >= self.warmup_steps:
-            self._start({i: p for i, p in enumerate(list_parameters(params)) if p.requires_grad})
+            self._start({i: p for i, p in enumerate(list_parameters(params)) if is_trained(p)})
 
     def state_dict(self) -> dict[str, Any]:
         """With this rank's shards. Only the same rank of as many ranks can load those."""

@@ -120,5 +120,10 @@ def list_parameters(params: Params) -> list[Tensor]:
     return list(found.values())
 
 
+def is_trained(param: Tensor) -> bool:
+    """An optimizer steps whatever has a gradient, such as a master copy that requires none."""
+    return param.requires_grad or param.grad is not None
+
+
 def _wrong_params(what: str) -> TypeError:
     return TypeError(f"params {what}. Pass model.parameters() or optimizer.param_groups.")

@@ -95,7 +95,7 @@ def post_local_sgd(
         subgroup = split_group(group, agreement.peers.rank // subgroup_size, _PHASE)
     ddp = DistributedDataParallel(model, process_group=group, **ddp_options)
 
-    def post_local_hook(clock: ModelAverager, bucket: dist.GradBucket) -> Future[Tensor]:
+    def post_local_hook(_state: None, bucket: dist.GradBucket) -> Future[Tensor]:
         if clock.step < clock.warmup_steps:
             return allreduce_hook(group, bucket)
         return finished(bucket.buffer()) if subgroup is None else allreduce_hook(subgroup, bucket)
@@ -103,7 +103,8 @@ def post_local_sgd(
     def broadcast_during_warmup(module: nn.Module, _inputs: object) -> None:
         module.broadcast_buffers = clock.step < clock.warmup_steps  # type: ignore[assignment]
 
-    ddp.register_comm_hook(clock, post_local_hook)
+    # With the clock as the hook's state, the model couldn't be copied, as for a moving average.
+    ddp.register_comm_hook(None, post_local_hook)
     if drifts and ddp.broadcast_buffers:
         ddp.register_forward_pre_hook(broadcast_during_warmup)
     return ddp, PostLocalSGDOptimizer(optimizer, clock)

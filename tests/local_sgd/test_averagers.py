@@ -155,6 +155,36 @@ def test_a_parameter_that_was_frozen_in_mid_period_is_averaged_once_more(resume)
 
 
 @slow
+@case(kind=[PeriodicModelAverager, DiLoCoAverager])
+def test_whatever_has_a_gradient_is_averaged(kind):
+    def run(requires_grad):
+        weight = filled(0.0, 2).requires_grad_(requires_grad)
+        optimizer = Wrapper(torch.optim.SGD([weight], lr=1, momentum=0.5), kind(2))
+        for _ in range(6):
+            weight.grad = torch.full_like(weight, distopt.rank())
+            optimizer.step()
+            optimizer.zero_grad()
+        optimizer.average_now()
+        return weight.tolist()
+
+    assert run(requires_grad=False) == run(requires_grad=True)
+
+
+@slow
+@case()
+def test_what_has_drifted_is_known_straight_after_a_load():
+    weight, averager = filled(float(distopt.rank()), 2), PeriodicModelAverager(3)
+    averager.step = 1
+    averager.average_parameters([weight])
+    weight.requires_grad_(False)
+    for _ in range(2):
+        saved, averager = averager.state_dict(), PeriodicModelAverager(3)
+        averager.load_state_dict(saved)
+    averager.average_now([weight])
+    assert weight.tolist() == [1.5, 1.5]
+
+
+@slow
 @case(kind=[PeriodicModelAverager, DiLoCoAverager], included=[False, True])
 def test_buffers_are_averaged_on_request(kind, included):
     trio, _ = dist.new_subgroups_by_enumeration([[0, 1, 2], [3]])

@@ -46,6 +46,17 @@ def test_post_local_sgd_matches_a_simulation(name, size):
 
 @slow
 @case()
+def test_a_moving_average_can_copy_the_model():
+    model = all_used()
+    model, optimizer = post_local_sgd(model, sgd(model), warmup_steps=1, period=2)
+    moving = torch.optim.swa_utils.AveragedModel(model)
+    train(model, optimizer, range(3))
+    moving.update_parameters(model)
+    assert_same_model(moving.module.module, model.module)
+
+
+@slow
+@case()
 def test_with_the_world_as_its_subgroup_it_is_ddp():
     model, plain = all_used(), all_used()
     model, optimizer = post_local_sgd(
