@@ -117,6 +117,11 @@ def list_parameters(params: Params) -> list[Tensor]:
             if not isinstance(param, Tensor):
                 raise _wrong_params(f"holds a {type(param).__name__}")
             found[id(param)] = param
+    if not found:
+        raise ValueError(
+            "params is empty, so nothing would be averaged. A generator is used up after one "
+            "pass: call model.parameters() anew each time."
+        )
     return list(found.values())
 
 

@@ -275,6 +275,11 @@ def test_bad_arguments_in_a_plain_process():
     for wrong in (nn.Linear(1, 1), torch.ones(2), nn.Linear(1, 1).named_parameters()):
         with pytest.raises(TypeError, match=r"Pass model.parameters\(\)"):
             averager.average_parameters(wrong)
+    once = nn.Linear(1, 1).parameters()
+    averager.average_parameters(once)
+    with pytest.raises(ValueError, match="A generator is used up"):
+        averager.average_parameters(once)
+    assert averager.step == 1
 
 
 def test_diloco_in_a_plain_process():
