@@ -117,7 +117,17 @@ def list_parameters(params: Params) -> list[Tensor]:
             if not isinstance(param, Tensor):
                 raise _wrong_params(f"holds a {type(param).__name__}")
             found[id(param)] = param
+    if not found:
+        raise ValueError(
+            "params is empty, so nothing would be averaged. A generator is used up after one "
+            "pass: call model.parameters() anew each time."
+        )
     return list(found.values())
+
+
+def is_trained(param: Tensor) -> bool:
+    """An optimizer steps whatever has a gradient, such as a master copy that requires none."""
+    return param.requires_grad or param.grad is not None
 
 
 def _wrong_params(what: str) -> TypeError:
