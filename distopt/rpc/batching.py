@@ -36,4 +36,5 @@ def _gains(group: dict[str, Any]) -> bool:
     numbers = (*group.values(), *group.get("betas", ()))
     if group["differentiable"] or group.get("nesterov") or Tensor in map(type, numbers):
         return False
-    return max(map(Tensor.numel, group["params"])) <= _SMALL
+    # In 16 bits it also rounds a factor, such as the momentum, to the tensors' dtype.
+    return all(param.numel() <= _SMALL and param.itemsize > 2 for param in group["params"])

@@ -75,8 +75,10 @@ class DistributedOptimizer(Optimizer):
                 "first: DistributedOptimizer(torch.optim.AdamW, rrefs, lr=1e-3)."
             )
         entries = listed(params_rref)
-        grouped = isinstance(entries[0], dict)
+        grouped = bool(entries) and isinstance(entries[0], dict)
         groups = [checked_group(group) for group in (entries if grouped else [{"params": entries}])]
+        if not any(group["params"] for group in groups):
+            raise ValueError("The list of parameters is empty. Pass at least one RRef.")
         self._recipe = Recipe(optimizer_class, args, kwargs, grouped)
         made = ask(owner.create, {n: (self._recipe, s) for n, s in _shares(groups, 0).items()})
         self._handles: dict[str, Handle] = {name: handle for name, (handle, _, _) in made.items()}
@@ -88,6 +90,7 @@ class DistributedOptimizer(Optimizer):
         # Optimizer.__init__ would refuse RRefs. This sets up only the hooks.
         super().__setstate__({"defaults": defaults, "param_groups": groups})
         self._hear(options for _, _, options in made.values())
+        self._fill_empty_groups(groups)
 
     @property
     def remote_optimizers(self) -> list[Any]:
@@ -171,6 +174,7 @@ class DistributedOptimizer(Optimizer):
         self._handles |= {name: handle for name, (handle, _, _) in made.items()}
         self.param_groups.append(group)
         self._hear([*added.values(), *(options for _, _, options in made.values())])
+        self._fill_empty_groups(self.param_groups)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole state on the CPU, as one plain optimizer would give it."""
@@ -194,6 +198,7 @@ class DistributedOptimizer(Optimizer):
         self.param_groups = [{"params": group["params"]} for group in self.param_groups]
         self._agreed = {}
         self._hear(loaded.values())
+        self._fill_empty_groups(saved["param_groups"])
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
@@ -209,6 +214,11 @@ class DistributedOptimizer(Optimizer):
         """Each group's options, and the names of those edited here since the last step."""
         options = dict(enumerate(map(options_of, self.param_groups)))
         return options, {n: list(changes(self._agreed[n], now)) for n, now in options.items()}
+
+    def _fill_empty_groups(self, given: list[dict[str, Any]]) -> None:
+        """No owner reports the options of a group without parameters."""
+        empty = {number: group for number, group in enumerate(given) if not group["params"]}
+        self._hear([{n: copied(self.defaults) | options_of(group) for n, group in empty.items()}])
 
     def _hear(self, reports: Iterable[Mapping[int, Options]]) -> None:
         """Take in options that the owners have set."""

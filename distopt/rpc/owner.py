@@ -91,11 +91,14 @@ class Part:
         given = groups if recipe.grouped else groups[0]["params"]
         self.optimizer = recipe.optimizer_class(given, *recipe.args, **recipe.kwargs)
         self._check_optimizer()
+        # The options as a driver last sent or heard them. What differs from these was written here.
+        self._known = self.options()
 
     def add(self, share: Share) -> ByGroup:
         """Take on a share of a new group. After a failure on any owner, all ``drop`` it."""
         self.optimizer.add_param_group(self._adopt(share))
-        return {share.group: self.options()[share.group]}
+        self._known[share.group] = self.options()[share.group]
+        return {share.group: copied(self._known[share.group])}
 
     def drop(self, group: int) -> None:
         """Undo ``add``, however far it came."""
@@ -108,16 +111,16 @@ class Part:
     def step(
         self, context_id: int, options: ByGroup, edited: Mapping[int, Sequence[str]]
     ) -> tuple[bool, ByGroup]:
-        """Returns whether any parameter had a gradient, and what the step did to the options."""
+        """Returns whether any parameter had a gradient, and the options written since the last."""
         self.set_options(options, edited)
-        found, before = gradients.gradients_in(context_id, self._params), self.options()
+        found = gradients.gradients_in(context_id, self._params)
         with gradients.lent(found, self._params.values()), small_tensors_batched(self.optimizer):
             self.optimizer.step()
         # torch's fused steps skip this, and another trainer's backward would miss the change.
         torch.autograd.graph.increment_version([param for param, _ in found])
-        written = {n: changes(before[n], after) for n, after in self.options().items()}
+        written = self._notice_writes()
         for number, new in written.items():
-            self._written[number].update(new)
+            self._known[number].update(copied(new))
         return bool(found), written
 
     def norm(self, context_id: int, order: float) -> Tensor:
@@ -147,7 +150,8 @@ class Part:
             labels = [self._numbers[id(param)] for param in group["params"]]
             groups.append(saved["param_groups"][number] | {"params": labels})
         self.optimizer.load_state_dict(saved | {"param_groups": groups})
-        return self.options()
+        self._known = self.options()
+        return copied(self._known)
 
     def options(self) -> ByGroup:
         """A copy of each group's options."""
@@ -155,6 +159,7 @@ class Part:
 
     def set_options(self, options: ByGroup, edited: Mapping[int, Sequence[str]]) -> None:
         """Take the driver's. Of those that the optimizer writes, take only the ``edited``."""
+        self._notice_writes()  # by the optimizer's other methods, such as a schedule-free train()
         for number, group in self._groups():
             # A copy of the driver's optimizer may be older than a group.
             for key, value in options.get(number, {}).items():
@@ -162,6 +167,7 @@ class Part:
                     continue
                 if (old := group.get(key, ...)) is value:
                     continue
+                self._known[number][key] = copied(value)
                 if isinstance(old, Tensor) and isinstance(value, Tensor):
                     group[key] = value.to(old.device, copy=True)
                 else:
@@ -172,6 +178,12 @@ class Part:
         if torch.cuda.is_initialized():
             for device in {param.device for param in self._params.values() if param.is_cuda}:
                 torch.cuda.synchronize(device)
+
+    def _notice_writes(self) -> ByGroup:
+        written = {n: changes(self._known[n], now) for n, now in self.options().items()}
+        for number, new in written.items():
+            self._written[number].update(new)
+        return written
 
     def _adopt(self, share: Share) -> dict[str, Any]:
         params = [leaf_in(rref, number) for number, rref in share.rrefs.items()]

@@ -34,16 +34,14 @@ def remote_parameters(module_rref: Any) -> list[Any]:
 
 
 def listed(params: Any) -> list[Any]:
-    """``params`` as a list that has a first entry and a fixed order."""
+    """``params`` as a list that has a fixed order."""
     unordered = isinstance(params, set | frozenset)
     if unordered or isinstance(params, Tensor | dict) or not isinstance(params, Iterable):
         raise TypeError(
             f"The parameters are a {type(params).__name__}. Pass a list of RRefs, or a list of "
             "groups. For an RRef to a module, distopt.remote_parameters(module_rref) gives one."
         )
-    if not (entries := list(params)):
-        raise ValueError("The list of parameters is empty. Pass at least one RRef.")
-    return entries
+    return list(params)
 
 
 def checked_group(group: Any) -> dict[str, Any]:

@@ -193,6 +193,56 @@ def test_options_that_an_optimizer_writes_are_seen_and_can_be_edited():
     assert_alike(train)
 
 
+class Halving(torch.optim.SGD):
+    def halve(self):
+        self.param_groups[0]["lr"] /= 2
+
+
+@case()
+def test_an_option_that_is_set_on_the_owners_between_steps_stays():
+    def train(model):
+        optimizer, rates = model.optimizer(Halving, lr=0.5), []
+        remote = [each.rpc_sync() for each in getattr(optimizer, "remote_optimizers", [])]
+        for step in range(4):
+            for each in remote or [optimizer]:
+                each.halve()
+            if step == 1:
+                rates.append(optimizer.state_dict()["param_groups"][0]["lr"])
+            if step == 2:
+                optimizer.param_groups[0]["lr"] = 0.3
+            model.step(optimizer, step)
+            rates.append(optimizer.param_groups[0]["lr"])
+        return rates
+
+    assert_alike(train)
+
+
+@case()
+def test_a_group_may_be_empty():
+    def train(model):
+        groups = [{"params": [], "weight_decay": 0.0}, {"params": model.params}]
+        optimizer = model.optimizer(torch.optim.AdamW, groups, lr=0.05)
+        optimizer.add_param_group({"params": [], "lr": 0.2})
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+        for step in range(3):
+            model.step(optimizer, step)
+            scheduler.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        return optimizer.state_dict()
+
+    assert_alike(train)
+
+
+@case(dtype=[torch.bfloat16, torch.float16])
+def test_16_bit_parameters_get_the_bits_of_one_process(dtype):
+    plain, split = Plain(dtype=dtype), Split(dtype=dtype)
+    for model in plain, split:
+        optimizer = model.optimizer(torch.optim.SGD, lr=0.5, momentum=0.9)
+        for step in range(8):
+            model.step(optimizer, step)
+    torch.testing.assert_close(split.weights(), plain.weights(), rtol=0, atol=0)
+
+
 class BySize(torch.optim.SGD):
     """Takes only a list of tensors, and makes its own groups."""
 
