@@ -1,5 +1,6 @@
 """A model's entry: its state dict under the plain model's keys, with masters for weights."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from distopt.checkpoint.outline import ELSEWHERE, Leaf, Outline
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
+from distopt.checkpoint.tensors import identity_of, is_dense
 from distopt.checkpoint.things import Things, plain_key
 from distopt.checkpoint.values import Node, Place, show
 from distopt.zero.ranges import without_gathering
@@ -38,7 +40,9 @@ def outline_model(
         elif param is None and not is_buffer:
             entry["extra"][key] = Leaf(outline.encode((name, key), value))
         elif param is not None or rank == 0:
-            identity = _identity(value)
+            if param is not None and param is not value:
+                _warn_if_rounded(things, (name, key), param)
+            identity = identity_of(value)
             if identity not in tied:
                 tied[identity] = (
                     outline.encode((name, key), value, is_copy=False)
@@ -84,7 +88,7 @@ def plan_model(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]
             _check_shape(place, target, reader.sketch(node).shape)
             _check_is_plain(place, target)
         source = tensor_name(node)
-        if source is None or id(target) not in own or not _is_dense(target):
+        if source is None or id(target) not in own or not is_dense(target):
             state[keys[key]] = reader.value(node)
         elif id(target) not in fills:
             check_weight(reader, things, source, target)
@@ -118,18 +122,14 @@ def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tens
             torch.autograd.graph.increment_version(target)
 
 
-def _is_dense(tensor: Tensor) -> bool:
-    if isinstance(tensor, DroppedParameter):
-        return True
-    is_plain = not nn.parameter.is_lazy(tensor) and type(tensor.detach()) is Tensor
-    return is_plain and tensor.layout == torch.strided
-
-
-def _identity(tensor: Tensor) -> object:
-    """Tied tensors are one object, or the same view of the same memory."""
-    if isinstance(tensor, DroppedParameter) or not _is_dense(tensor) or not tensor.data_ptr():
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+def _warn_if_rounded(things: Things, place: Place, param: Tensor) -> None:
+    weights = things.weights_of(param)
+    if weights is not None and weights.piece(param)[1].dtype != param.dtype:
+        warnings.warn(
+            f"The state dict of {show(place[:1])} holds copies of its 16-bit weights, so they are "
+            "saved without their fp32 masters. Let it return the weights themselves.",
+            stacklevel=1,
+        )
 
 
 def _check_keys(name: str, present: Iterable[str], saved: Iterable[str]) -> None:
@@ -152,9 +152,10 @@ def _check_shape(place: Place, target: Tensor, shape: Iterable[int]) -> None:
             "lazy model once, and pass a meta model through ZeroOptimizer(init=) or to_empty()."
         )
     if tuple(target.shape) != tuple(shape):
+        grows = " If this buffer grows in use, as a quantiser's does, run the model once first."
         raise ValueError(
             f"{show(place)} has the shape {tuple(target.shape)}, and in the checkpoint "
-            f"{tuple(shape)}. {_SAME_MODEL}"
+            f"{tuple(shape)}. {_SAME_MODEL}{'' if isinstance(target, nn.Parameter) else grows}"
         )
 
 

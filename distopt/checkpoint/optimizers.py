@@ -34,6 +34,7 @@ def outline_optimizer(outline: Outline, things: Things, name: str) -> dict[str, 
     if sharded is None:
         members = [writer.plain(each) for each in members_of(things.given[name])]
     else:
+        sharded.note_save()
         members = [writer.sharded(each) for each in sharded.members()]
     entry: dict[str, Any] = {"kind": "optimizer", "members": members}
     if sharded is not None and sharded.loss_scaler is not None:

@@ -103,8 +103,7 @@ class _Plan:
             for param, _ in entries:
                 if id(param) in states:
                     self._sharded.put(param, states[id(param)])
-        # As in torch's own load: this is where each class upgrades older state.
-        optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+        self._sharded.settle()
         load_weights(self._reader, self._things, self._masters)
 
     def _can_drop_state(self) -> bool:
@@ -168,7 +167,8 @@ class _Plan:
         reader, sharded = self._reader, self._sharded
         if sharded is not None and not sharded.holds(param):
             return reader.sketch(node)
-        span = None if sharded is None else sharded.span(param, key, reader.sketch(node))
+        sketch = None if sharded is None else reader.sketch(node)
+        span = None if sharded is None else sharded.span(param, key, sketch)
         device, stepped = sharded.stepped_as(param) if sharded else (param.device, param.dtype)
         casts = DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
         if key == "step":
@@ -176,16 +176,20 @@ class _Plan:
             casts = bool(group.settings.get("fused") or group.settings.get("capturable"))
             device, stepped = device if casts else HOST, torch.float32
 
+        if span is not None and sketch is not None and sketch.is_sparse:
+            # As plain SGD's momentum for a sparse embedding. In shards it is dense.
+            _check_shape(repr(key), tuple(sketch.shape), span)
+            whole = reader.value(node)
+            if only_check:
+                return sketch
+            return span.flattened(whole.to_dense()).to(device, stepped, copy=True)
+
         def fetch(name: str) -> Tensor:
             saved, dtype = reader.span(name), reader.dtype(name)
-            if span is not None and saved.shape != span.shape:
-                raise ValueError(
-                    f"The state {name!r} has the shape {saved.shape}, and its parameter "
-                    f"{span.shape}. Load the state of the same kind of optimizer."
-                )
+            if span is not None:
+                _check_shape(repr(name), saved.shape, span)
             # Fused kernels need state that is laid out as its parameter is.
-            is_whole = not sharded and not isinstance(param, DroppedParameter)
-            like = span or (Span.of(param) if is_whole and saved.shape == param.shape else saved)
+            like = span or (self._layout_of(param, saved) if saved.shape == param.shape else saved)
             if only_check:
                 reader.check(name, like)
                 return reader.sketch({"tensor": name})
@@ -195,6 +199,19 @@ class _Plan:
             return flat if span else like.shaped(flat).detach()
 
         return reader.decode(node, fetch)
+
+    def _layout_of(self, param: Tensor, saved: Span) -> Span:
+        if self._sharded is not None:
+            return self._sharded.whole_span(param)
+        return saved if isinstance(param, DroppedParameter) else Span.of(param)
+
+
+def _check_shape(name: str, shape: tuple[int, ...], span: Span) -> None:
+    if shape != span.shape:
+        raise ValueError(
+            f"The state {name} has the shape {shape}, and its parameter {span.shape}. Load the "
+            "state of the same kind of optimizer."
+        )
 
 
 def _restore_dtypes(loaded: dict[Any, Any], saved: object) -> None:

@@ -4,11 +4,12 @@ import ctypes
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from distopt.checkpoint.crc import crc32
 from distopt.comm.side_stream import HOST
 from distopt.zero.bucket import checksum
+from distopt.zero.stage3.dropped import DroppedParameter
 
 #: The unit of reading: each block of a piece has a checksum of its own.
 BLOCK_BYTES = 2**19
@@ -41,6 +42,20 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 DTYPES = {name_of(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+
+
+def is_dense(tensor: Tensor) -> bool:
+    if isinstance(tensor, DroppedParameter):
+        return True
+    is_plain = not nn.parameter.is_lazy(tensor) and type(tensor.detach()) is Tensor
+    return is_plain and tensor.layout == torch.strided
+
+
+def identity_of(tensor: Tensor) -> object:
+    """Tied tensors are one object, or the same view of the same memory."""
+    if isinstance(tensor, DroppedParameter) or not is_dense(tensor) or not tensor.data_ptr():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def memory_of(flat: Tensor) -> memoryview:

@@ -1,6 +1,7 @@
 """The user's ``things``, sorted into kinds, with the shards that lie behind them."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
 from distopt.checkpoint.team import Team
+from distopt.checkpoint.tensors import identity_of
 from distopt.checkpoint.values import show
 from distopt.comm.agreement import Topic
 from distopt.zero.ranges import ShardedOptimizer, ShardedWeights, without_gathering
@@ -57,6 +59,17 @@ def plain_key(model: nn.Module, key: str) -> str:
             kept.append(part)
         module = None if module is None else module._modules.get(part)
     return ".".join(kept)
+
+
+def _state_of(model: nn.Module) -> dict[str, Any]:
+    with without_gathering():
+        state = model.state_dict(keep_vars=True)
+    # A hook or an override may detach the weights, and only a parameter leads to its master.
+    params = {identity_of(param): param for param in model.parameters()}
+    for key, value in state.items():
+        if type(value) is Tensor:
+            state[key] = params.get(identity_of(value), value)
+    return state
 
 
 class Things:
@@ -114,8 +127,7 @@ class Things:
             self.kinds[name] = kind_of(thing)
         params: list[Tensor] = []
         for name, model in self.of_kind("model").items():
-            with without_gathering():
-                self.states[name] = model.state_dict(keep_vars=True)
+            self.states[name] = _state_of(model)
             # A state dict's keys may differ from the parameters' names, and its tensors be copies.
             own = dict(model.named_parameters(remove_duplicate=False))
             for key, value in self.states[name].items():
@@ -137,6 +149,12 @@ class Things:
         if (sharded := ShardedOptimizer.of(thing)) is not None:
             if sharded.is_divided and sharded.peers is not self._team.peers:
                 raise self._out_of_reach(show((name,)))
+            if sharded.has_hooks_on_the_dict():
+                warnings.warn(
+                    f"{show((name,))} has hooks that edit its state dict. {self._team.call} works "
+                    "on shards, and skips them. Give what they add a name of its own in things.",
+                    stacklevel=1,
+                )
             self.sharded[name] = sharded
         elif any(stepper_of(each) or ShardedOptimizer.of(each) for each in members_of(thing)):
             raise TypeError(

@@ -3,12 +3,14 @@
 Checkpoints see the core only through this file, so they know nothing of buckets or stages.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from distopt.comm.side_stream import HOST
 from distopt.precision.masters import master_dtype
@@ -180,6 +182,35 @@ class ShardedState:
         elif isinstance(self._stepper, OwnerStepper):
             self._stepper.note_settings(self._slot(param), state)
 
+    def whole_span(self, param: Tensor) -> Span:
+        """All elements, in the order in which the optimizer sees them."""
+        slot = self._slot(param)
+        return Span.whole(slot.shape, slot.strides)
+
+    def settle(self) -> None:
+        """As in torch's own load, let the class upgrade older state.
+
+        It sees empty stand-ins. A parameter may be in shards, or have a narrower dtype than the
+        state, which must not be made to match it.
+        """
+        optimizer = self.optimizer
+        state, groups = optimizer.state, optimizer.param_groups
+        members = [group["params"] for group in groups]
+        stand_ins = {param: self._stand_in(param) for params in members for param in params}
+        working = defaultdict(dict, {stand_ins.get(key, key): each for key, each in state.items()})
+        for group, params in zip(groups, members, strict=True):
+            group["params"] = [stand_ins[param] for param in params]
+        try:
+            optimizer.__setstate__({"state": working, "param_groups": groups})
+        finally:
+            optimizer.state = state
+            for group, params in zip(groups, members, strict=True):
+                group["params"] = params
+
+    def _stand_in(self, param: Tensor) -> Tensor:
+        device, dtype = self.stepped_as(param)
+        return torch.empty(0, dtype=dtype, device=device)
+
     def _slot(self, param: Tensor) -> Slot:
         return self._weights.slots_of([param])[0]
 
@@ -210,9 +241,27 @@ class ShardedOptimizer:
     def members(self) -> list[ShardedState]:
         return [ShardedState(each) for each in self._wrapped()]
 
+    def note_save(self) -> None:
+        for each in self._hooked():
+            for before in each._optimizer_state_dict_pre_hooks.values():
+                before(each)
+
     def note_load(self, phase: str) -> None:
         if isinstance(self._wrapper, ZeroRedundancyOptimizer):
             self._wrapper._shards.drop_consolidated(phase)
+        for each in self._hooked():
+            for after in each._optimizer_load_state_dict_post_hooks.values():
+                after(each)
+
+    def has_hooks_on_the_dict(self) -> bool:
+        """They would need the whole state dict, which a checkpoint never builds."""
+        return any(
+            each._optimizer_state_dict_post_hooks or each._optimizer_load_state_dict_pre_hooks
+            for each in self._hooked()
+        )
+
+    def _hooked(self) -> list[Optimizer]:
+        return [*self._wrapper._optimizers, self._wrapper]
 
     def _parts(self) -> Core | Shards:
         wrapper = self._wrapper
