@@ -3,8 +3,8 @@
 import copy
 import os
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,8 +85,8 @@ def load(
     with _open(team, folder) as reader:
         plan = team.each("checking", lambda: _plan(reader, sorted_things))
         _warn_of_left_out(reader)
-        _load_objects(team, things, plan.states)
-        team.each("reading", lambda: _run(plan.reads))
+        with _objects_loaded(team, things, plan.states):
+            team.each("reading", lambda: _run(plan.reads))
     for weights in sorted_things.weights:
         weights.publish(sorted_things.loaded)
     team.each("finishing", lambda: _run(plan.finishes))
@@ -167,8 +167,14 @@ def _warn_of_left_out(reader: Reader) -> None:
         )
 
 
-def _load_objects(team: Team, things: Mapping[str, Any], states: dict[str, Any]) -> None:
-    """Only an object can tell whether its state fits. If one refuses, all get their own back."""
+@contextmanager
+def _objects_loaded(
+    team: Team, things: Mapping[str, Any], states: dict[str, Any]
+) -> Iterator[None]:
+    """Only an object can tell whether its state fits.
+
+    If one refuses, or an optimizer does in the block, all get their own back.
+    """
 
     def load_all() -> None:
         for name in sorted(states):
@@ -182,6 +188,7 @@ def _load_objects(team: Team, things: Mapping[str, Any], states: dict[str, Any])
 
     with ExitStack() as undo:
         team.each("loading objects", load_all)
+        yield
         undo.pop_all()
 
 

@@ -136,3 +136,21 @@ def test_a_buffer_that_grows_loads_once_the_model_has_run(tmp_path):
     second(torch.randn(3, 4))
     distopt.load(tmp_path, {"model": second})
     assert_identical(second.state_dict(), first.state_dict())
+
+
+def test_an_optimizer_that_refuses_its_state_leaves_the_scheduler_as_it_was(tmp_path):
+    class Choosy(torch.optim.SGD):
+        def load_state_dict(self, state_dict):
+            raise ValueError("Not this one.")
+
+    def make(seed):
+        run = Run(None, lambda model: Choosy(model.parameters()), seed=seed).train([0])
+        return {**run.things, "schedule": torch.optim.lr_scheduler.StepLR(run.optimizer, 1)}
+
+    first, second = make(0), make(1)
+    first["schedule"].last_epoch = 5
+    distopt.save(tmp_path, first)
+    with pytest.raises(ValueError, match="Not this one"):
+        distopt.load(tmp_path, second)
+    assert second["schedule"].last_epoch == 0
+    assert_identical(second["model"].state_dict(), make(1)["model"].state_dict())
