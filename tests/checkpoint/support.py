@@ -31,6 +31,11 @@ OPTIMIZERS = {
 }
 
 
+class Table(torch.nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens).square().mean()
+
+
 class Run:
     """A model and its optimizer: under ZeroOptimizer, or plain if ``stage`` is None."""
 

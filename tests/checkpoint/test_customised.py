@@ -6,7 +6,7 @@ from torch import nn
 from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
 
 import distopt
-from tests.checkpoint.support import Run, assert_identical, shared_folder
+from tests.checkpoint.support import Run, Table, assert_identical, shared_folder
 from tests.checkpoint.test_resume import check_resumes
 from tests.ranks import Cases
 from tests.zero.support import Net, assert_close, sgd
@@ -25,10 +25,6 @@ def test_our_fused_optimizers_resume(stage, kind):
 
 @case(stage=[1, 2], before=[0, 1])
 def test_sparse_momentum_goes_on_in_shards(stage, before):
-    class Table(nn.Embedding):
-        def forward(self, tokens):
-            return super().forward(tokens).square().mean()
-
     def make(stage, seed):
         return Run(
             stage,

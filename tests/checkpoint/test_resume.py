@@ -14,6 +14,7 @@ import distopt
 from tests.checkpoint.support import (
     OPTIMIZERS,
     Run,
+    Table,
     assert_identical,
     manifest_of,
     shards_in,
@@ -88,10 +89,6 @@ def test_a_layer_frozen_since_keeps_its_state_for_when_it_thaws(stage, name):
 
 @case(saved=[None, 2], loaded=[None, 1])
 def test_sparse_adam_and_its_table(saved, loaded):
-    class Table(nn.Embedding):
-        def forward(self, tokens):
-            return super().forward(tokens).square().mean()
-
     def make(stage, seed):
         return Run(
             stage,
