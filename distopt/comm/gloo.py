@@ -38,7 +38,7 @@ class GlooTransport(Transport):
     def _all_reduce(self, full: Tensor) -> Handle:
         options = dist.AllreduceOptions()
         options.timeout = _timeout()
-        return self._in_place(full, lambda host: self._peers.bulk.allreduce([host], options))
+        return self._in_place(full, lambda host: self._peers.bulk().allreduce([host], options))
 
     def _gather(self, full: Tensor) -> Handle:
         parts = full.view(self.size, -1).unbind()
@@ -54,7 +54,7 @@ class GlooTransport(Transport):
     def _broadcast(self, flat: Tensor, source: int) -> Handle:
         options = dist.BroadcastOptions()
         options.rootRank, options.timeout = source, _timeout()
-        return self._in_place(flat, lambda host: self._peers.bulk.broadcast([host], options))
+        return self._in_place(flat, lambda host: self._peers.bulk().broadcast([host], options))
 
     def _add_up(self, parts: Sequence[Tensor]) -> Handle:
         """Send each other rank its part, and add theirs to this rank's."""
@@ -78,7 +78,7 @@ class GlooTransport(Transport):
         self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], *, staged: bool = False
     ) -> Handle:
         """Send ``outgoing[r]`` to every other rank r, and receive ``incoming[r]`` from it."""
-        bulk, tag = self._peers.bulk, self._peers.collectives % _TAGS
+        me, bulk, tag = self.rank, self._peers.bulk, self._peers.collectives % _TAGS
         # Each rank starts with its neighbour, so that not all send to rank 0 first.
         others = [(self.rank + distance) % self.size for distance in range(1, self.size)]
         landings = {r: _writable(incoming[r]) for r in others if incoming[r].numel()}
@@ -88,8 +88,8 @@ class GlooTransport(Transport):
             if outgoing[r].numel()
         }
         try:
-            works = [bulk.recv([landing], rank, tag) for rank, landing in landings.items()]
-            works += [bulk.send([source], rank, tag) for rank, source in sources.items()]
+            works = [bulk(r, me).recv([landing], r, tag) for r, landing in landings.items()]
+            works += [bulk(me, r).send([source], r, tag) for r, source in sources.items()]
         except RuntimeError as error:
             raise self._peers.lost_collective() from error
 

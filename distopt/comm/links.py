@@ -51,6 +51,13 @@ class Links:
     def take_records(self) -> dict[int, bytes]:
         return {rank: records.popleft() for rank, records in self._records.items()}
 
+    def has_signals_now(self, count: int) -> bool:
+        """Whether every other rank has sent so many. The quick way, for when they usually have."""
+        for rank, signals in self._signals.items():
+            if signals < count and not self._records[rank]:
+                self._read_one(rank)
+        return min(self._signals.values()) >= count
+
     def has_signals(self, count: int, seconds: float) -> bool:
         """Whether every other rank has sent so many in time, or has sent a record instead."""
         return self._read_until(
@@ -81,19 +88,25 @@ class Links:
 
     def _read(self, rank: int, is_ready: Callable[[int], bool]) -> bool:
         while not is_ready(rank):
-            try:
-                message = self._sockets[rank].recv(_LONGEST_BYTES, socket.MSG_DONTWAIT)
-            except BlockingIOError:
+            if not self._read_one(rank):
                 return False
-            except ConnectionResetError:
-                # Linux reports this ahead of the messages that are still queued.
-                continue
-            if not message:
-                raise ConnectionError(f"Rank {rank} has closed its link.")
-            if message == _SIGNAL:
-                self._signals[rank] += 1
-            else:
-                self._records[rank].append(message)
+        return True
+
+    def _read_one(self, rank: int) -> bool:
+        """False if nothing has arrived."""
+        try:
+            message = self._sockets[rank].recv(_LONGEST_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        except ConnectionResetError:
+            # Linux reports this ahead of the messages that are still queued.
+            return True
+        if not message:
+            raise ConnectionError(f"Rank {rank} has closed its link.")
+        if message == _SIGNAL:
+            self._signals[rank] += 1
+        else:
+            self._records[rank].append(message)
         return True
 
 

@@ -56,7 +56,6 @@ class Peers:
     """Moves bytes between ranks. No wait outlasts the timeout, and a long one says who is missing.
 
     Attributes:
-        bulk: The connections for the gloo transport's tensors.
         collectives: Counts the collectives that transports have started. Equal on every rank.
         serial_numbers: Numbers the objects that the ranks build together.
     """
@@ -77,7 +76,14 @@ class Peers:
         self._store = dist.PrefixStore(f"distopt/{generation}", store)
         self._roll_call(group, doing)
         self._messages: Any = self._open("messages")
-        self.bulk: Any = self._open("bulk")
+        self._bulk: list[Any] = [self._open("downward"), self._open("upward")]
+
+    def bulk(self, source: int = 0, target: int = 0) -> Any:
+        """The connections for the gloo transport's tensors.
+
+        gloo locks a connection while it reads or writes. So each direction has its own.
+        """
+        return self._bulk[source < target]
 
     def exchange(self, message: bytes, doing: str) -> list[bytes]:
         """Send a short message to all ranks, and return theirs."""

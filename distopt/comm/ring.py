@@ -7,14 +7,14 @@ it has read n - DEPTH, and after 2 * DEPTH pieces a slot is free without any fur
 """
 
 import contextlib
+import functools
 import mmap
 import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -25,53 +25,58 @@ from distopt.comm.peers import EVERY_RANK, WARN_SECONDS, Peers, name_ranks
 from distopt.comm.timeout import timeout_seconds
 
 # A piece is still in the cache when it is read, and a rank may run a few ahead of the others.
-SLOT_BYTES = 2**19
-DEPTH = 4
+SLOT_BYTES = 2**20
+DEPTH = 2
 SEGMENT_BYTES = 2 * DEPTH * SLOT_BYTES
 
+_T = TypeVar("_T")
+_VIEWS_KEPT = 1024
 _DOING = "the set-up of shared memory"
 _rings: "weakref.WeakKeyDictionary[Peers, Ring | None]" = weakref.WeakKeyDictionary()
 
 
 class Piece(NamedTuple):
-    """``write`` fills this rank's slot. Later, ``read`` gets every rank's. Slots are bytes."""
+    """Both get a slot's number: ``write`` to fill this rank's, and later ``read`` the others'."""
 
-    write: Callable[[Tensor], object]
-    read: Callable[[Sequence[Tensor]], object]
+    write: Callable[[int], object]
+    read: Callable[[int], object]
 
 
 class Ring:
-    """There is no thread: pieces are read when a slot is needed, or a handle is waited for."""
+    """There is no thread: pieces are read when a slot is needed, or a handle is waited for.
+
+    Attributes:
+        view: Gives a tensor on ``(slot, rank, first byte, bytes, dtype)``.
+    """
 
     def __init__(self, peers: Peers, links: Links, segments: Sequence[Tensor]) -> None:
         self._peers, self._links = weakref.proxy(peers), links
-        self._slots = list(zip(*(each.split(SLOT_BYTES) for each in segments), strict=True))
-        self._unread: deque[Callable[[Sequence[Tensor]], object]] = deque()
+        # Every step asks for the same views, and making one takes a tenth of a piece's time.
+        self.view = functools.lru_cache(_VIEWS_KEPT)(functools.partial(_view, segments))
+        self._unread: deque[Callable[[int], object]] = deque()
         self._posted = 0
 
     def post(self, pieces: Iterable[Piece]) -> Handle:
         """Blocks while this rank is more than ``DEPTH`` pieces ahead of another."""
-        with self._whole():
-            for write, read in pieces:
-                self._read_up_to(self._posted + 1 - DEPTH)
-                write(self._slots[self._posted % len(self._slots)][self._peers.rank])
-                self._links.signal()
-                self._unread.append(read)
-                self._posted += 1
-        return Handle(partial(self._finish, self._posted))
+        self._whole(self._post, pieces)
+        return Handle(functools.partial(self._whole, self._read_up_to, self._posted))
 
-    def _finish(self, count: int) -> None:
-        with self._whole():
-            self._read_up_to(count)
+    def _post(self, pieces: Iterable[Piece]) -> None:
+        for write, read in pieces:
+            self._read_up_to(self._posted + 1 - DEPTH)
+            write(self._posted % (2 * DEPTH))
+            self._links.signal()
+            self._unread.append(read)
+            self._posted += 1
 
     def _read_up_to(self, count: int) -> None:
         while (number := self._posted - len(self._unread)) < count:
-            self._wait_for(number + 1)
-            self._unread.popleft()(self._slots[number % len(self._slots)])
+            if not self._links.has_signals_now(number + 1):
+                self._wait_for(number + 1)
+            self._unread.popleft()(number % (2 * DEPTH))
 
     def _wait_for(self, signals: int) -> None:
-        peers, links = self._peers, self._links
-        limit = timeout_seconds()
+        peers, links, limit = self._peers, self._links, timeout_seconds()
         warn_at = min(WARN_SECONDS, limit / 2)
         if not links.has_signals(signals, warn_at):
             who = name_ranks(links.short_of(signals))
@@ -85,17 +90,24 @@ class Ring:
                 f"because a call failed halfway there, or was left out. {EVERY_RANK}"
             )
 
-    @contextlib.contextmanager
-    def _whole(self) -> Iterator[None]:
+    def _whole(self, work: Callable[[_T], None], argument: _T) -> None:
         """After half a collective the ranks' pieces no longer match, so none may follow."""
         self._peers.check_contact()
         try:
-            yield
+            work(argument)
         except ConnectionError as error:
             raise self._peers.lost_collective() from error
         except BaseException as error:
             self._peers.fail(f"A collective was cut short by {type(error).__name__}.")
             raise
+
+
+def _view(
+    segments: Sequence[Tensor], slot: int, rank: int, start: int, nbytes: int, dtype: torch.dtype
+) -> Tensor:
+    # It is kept, and one that was made in inference mode could not be written outside.
+    with torch.inference_mode(False):
+        return segments[rank].narrow(0, slot * SLOT_BYTES + start, nbytes).view(dtype)
 
 
 def ring_of(peers: Peers) -> Ring | None:
@@ -107,7 +119,7 @@ def ring_of(peers: Peers) -> Ring | None:
 
 
 def _open(peers: Peers, links: Links) -> Ring | None:
-    exchange = partial(peers.exchange, doing=_DOING)
+    exchange = functools.partial(peers.exchange, doing=_DOING)
     files: dict[int, int] = {}
     segments = []
     try:

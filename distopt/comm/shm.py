@@ -1,6 +1,5 @@
 """The transport for CPU ranks on one host: two copies, through a ring of shared memory."""
 
-from collections.abc import Iterator, Sequence
 from functools import partial
 
 import torch
@@ -27,13 +26,14 @@ class ShmTransport(Transport):
         self._section_bytes = lines * _CACHE_LINE_BYTES
 
     def _reduce(self, full: Tensor) -> Handle:
-        def fill(start: int, target: Tensor) -> None:
-            target.copy_(full[start : start + len(target)])
-
-        return self._add_up(self.own_part(full), fill, has_own_term=True)
+        return self._add_up(
+            self.own_part(full),
+            lambda start, target: target.copy_(full.narrow(0, start, target.numel())),
+        )
 
     def _reduce_into(self, shard: Tensor, fill: Fill) -> Handle:
-        return self._add_up(shard, fill, has_own_term=False)
+        fill(self.rank * shard.numel(), shard)
+        return self._add_up(shard, fill)
 
     def _all_reduce(self, full: Tensor) -> Handle:
         if spare := -len(full) % self.size:
@@ -44,8 +44,7 @@ class ShmTransport(Transport):
         return self._gather(full.view(torch.uint8))
 
     def _gather(self, full: Tensor) -> Handle:
-        parts = full.view(self.size, -1).unbind()
-        return self._spread(parts[self.rank], {rank: parts[rank] for rank in self._others})
+        return self._spread(dict(enumerate(full.chunk(self.size))))
 
     def _all_to_all(
         self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]
@@ -57,65 +56,56 @@ class ShmTransport(Transport):
         lengths = torch.full((self.size,), longest, dtype=torch.int64, device=HOST)
         self._gather(lengths.view(torch.uint8)).wait()
 
-        def write(cut: slice, slot: Tensor) -> None:
+        def write(start: int, slot: int) -> None:
             for rank in self._others:
-                source = sends[rank][cut]
-                self._section(slot, self.rank, rank, len(source)).copy_(source)
+                source = sends[rank][start : start + self._section_bytes]
+                self._section(slot, self.rank, rank, source).copy_(source)
 
-        def read(cut: slice, slots: Sequence[Tensor]) -> None:
+        def read(start: int, slot: int) -> None:
             for rank in self._others:
-                target = receives[rank][cut]
-                target.copy_(self._section(slots[rank], rank, self.rank, len(target)))
+                target = receives[rank][start : start + self._section_bytes]
+                target.copy_(self._section(slot, rank, self.rank, target))
 
-        return self._ring.post(
-            Piece(partial(write, cut), partial(read, cut))
-            for cut in _cuts(int(lengths.max()), self._section_bytes)
-        )
+        starts = range(0, int(lengths.max()), self._section_bytes)
+        return self._ring.post(Piece(partial(write, at), partial(read, at)) for at in starts)
 
     def _broadcast(self, flat: Tensor, source: int) -> Handle:
-        if self.rank == source:
-            return self._spread(flat, {})
-        return self._spread(flat[:0], {source: flat})
+        return self._spread({source: flat})
 
-    def _add_up(self, shard: Tensor, fill: Fill, *, has_own_term: bool) -> Handle:
-        def write(start: int, total: Tensor, slot: Tensor) -> None:
-            for rank in self._others:
-                section = self._section(slot, self.rank, rank, total.nbytes)
-                fill(rank * len(shard) + start, section.view(shard.dtype))
-            if not has_own_term:
-                fill(self.rank * len(shard) + start, total)
+    def _add_up(self, shard: Tensor, fill: Fill) -> Handle:
+        """Send each other rank its terms, and add theirs to ``shard``."""
+        length, step = shard.numel(), self._section_bytes // shard.itemsize
 
-        def read(total: Tensor, slots: Sequence[Tensor]) -> None:
+        def write(start: int, total: Tensor, slot: int) -> None:
             for rank in self._others:
-                section = self._section(slots[rank], rank, self.rank, total.nbytes)
-                total.add_(section.view(shard.dtype).to(shard.device))
+                fill(rank * length + start, self._section(slot, self.rank, rank, total))
+
+        def read(total: Tensor, slot: int) -> None:
+            for rank in self._others:
+                section = self._section(slot, rank, self.rank, total)
+                total.add_(section if total.is_cpu else section.to(total.device))
 
         return self._ring.post(
-            Piece(partial(write, cut.start, shard[cut]), partial(read, shard[cut]))
-            for cut in _cuts(len(shard), self._section_bytes // shard.itemsize)
+            Piece(partial(write, number * step, total), partial(read, total))
+            for number, total in enumerate(shard.split(step))
         )
 
-    def _spread(self, mine: Tensor, theirs: dict[int, Tensor]) -> Handle:
-        """Offer ``mine`` to all, and fill ``theirs``, by rank, with what those ranks offer."""
+    def _spread(self, parts: dict[int, Tensor]) -> Handle:
+        """Give all ranks these bytes, each from the rank that is its key. All are as long."""
+        view = self._ring.view
+        pieces = {rank: part.split(SLOT_BYTES) for rank, part in parts.items()}
+        count, mine = len(next(iter(pieces.values()))), pieces.pop(self.rank, ())
 
-        def write(cut: slice, slot: Tensor) -> None:
-            source = mine[cut]
-            slot[: len(source)].copy_(source)
+        def write(number: int, slot: int) -> None:
+            if mine:
+                view(slot, self.rank, 0, mine[number].nbytes, torch.uint8).copy_(mine[number])
 
-        def read(cut: slice, slots: Sequence[Tensor]) -> None:
-            for rank, whole in theirs.items():
-                target = whole[cut]
-                target.copy_(slots[rank][: len(target)])
+        def read(number: int, slot: int) -> None:
+            for rank, theirs in pieces.items():
+                theirs[number].copy_(view(slot, rank, 0, theirs[number].nbytes, torch.uint8))
 
-        length = max(map(len, (mine, *theirs.values())))
-        return self._ring.post(
-            Piece(partial(write, cut), partial(read, cut)) for cut in _cuts(length, SLOT_BYTES)
-        )
+        return self._ring.post(Piece(partial(write, n), partial(read, n)) for n in range(count))
 
-    def _section(self, slot: Tensor, writer: int, reader: int, nbytes: int) -> Tensor:
+    def _section(self, slot: int, writer: int, reader: int, like: Tensor) -> Tensor:
         start = (reader - writer - 1) % self.size * self._section_bytes
-        return slot[start : start + nbytes]
-
-
-def _cuts(length: int, step: int) -> Iterator[slice]:
-    return (slice(start, start + step) for start in range(0, length, step))
+        return self._ring.view(slot, writer, start, like.nbytes, like.dtype)

@@ -12,6 +12,9 @@ ALIGNMENT_BYTES = 16
 
 # Enough buckets for communication to overlap backward, each large enough to fill the wire.
 _BUCKETS_A_MODEL = 32
+# Over gloo a collective costs about a millisecond, so buckets below this size come in fewer.
+_WORTHWHILE_BYTES = 13 * 2**20
+_FEWEST_BUCKETS = 8
 _SMALLEST_DEFAULT_BYTES = 2**18
 _LARGEST_DEFAULT_BYTES = 2**25
 
@@ -40,7 +43,9 @@ class Plan:
 
 def default_capacity(model_bytes: int) -> int:
     """The bucket size in bytes for a model whose gradients take ``model_bytes``."""
-    wanted = model_bytes // _BUCKETS_A_MODEL
+    wanted = max(
+        model_bytes // _BUCKETS_A_MODEL, min(model_bytes // _FEWEST_BUCKETS, _WORTHWHILE_BYTES)
+    )
     return min(max(wanted, _SMALLEST_DEFAULT_BYTES), _LARGEST_DEFAULT_BYTES)
 
 

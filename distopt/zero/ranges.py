@@ -3,7 +3,6 @@
 Checkpoints see the core only through this file, so they know nothing of buckets or stages.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,8 +11,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.comm.side_stream import HOST
-from distopt.precision.masters import master_dtype
 from distopt.zero.core import CORES, Core
 from distopt.zero.optimizer import ZeroOptimizer
 from distopt.zero.redundancy.optimizer import ZeroRedundancyOptimizer
@@ -22,7 +19,7 @@ from distopt.zero.slots import Slot
 from distopt.zero.stage3.dropped import LENDERS
 from distopt.zero.stage3.lender import Lender
 from distopt.zero.stepping.owners import OwnerStepper
-from distopt.zero.stepping.slices import _is_elementwise
+from distopt.zero.stepping.slices import is_elementwise
 from distopt.zero.stepping.state_dict import check_state_is_all
 from distopt.zero.stepping.stepper import State
 from distopt.zero.stepping.wrapped import Wrapped
@@ -143,13 +140,7 @@ class ShardedState:
         check_state_is_all(self.optimizer)
 
     def stepped_as(self, param: Tensor) -> tuple[torch.device, torch.dtype]:
-        """Where the optimizer sees the parameter, and in which dtype."""
-        slot = self._slot(param)
-        if slot in self._stepper.placed:
-            master = self._weights.bucket_of(slot).master
-            assert master is not None
-            return master.device, master.dtype
-        return HOST, master_dtype(slot.dtype)
+        return self._stepper.stepped_as(self._slot(param))
 
     def holds(self, param: Tensor) -> bool:
         """Whether this rank keeps any of the parameter's state."""
@@ -173,7 +164,7 @@ class ShardedState:
         """The elements that this rank keeps of one entry of the state, if that is cut up."""
         slot = self._slot(param)
         is_cut = slot in self._stepper.placed and not isinstance(self._stepper, OwnerStepper)
-        return _own_span(self._weights, slot) if is_cut and _is_elementwise(key, value) else None
+        return _own_span(self._weights, slot) if is_cut and is_elementwise(key, value) else None
 
     def put(self, param: Tensor, state: State) -> None:
         """Set the state. A rank that holds none of it passes its entries that are no tensors."""
@@ -188,28 +179,7 @@ class ShardedState:
         return Span.whole(slot.shape, slot.strides)
 
     def settle(self) -> None:
-        """As in torch's own load, let the class upgrade older state.
-
-        It sees empty stand-ins. A parameter may be in shards, or have a narrower dtype than the
-        state, which must not be made to match it.
-        """
-        optimizer = self.optimizer
-        state, groups = optimizer.state, optimizer.param_groups
-        members = [group["params"] for group in groups]
-        stand_ins = {param: self._stand_in(param) for params in members for param in params}
-        working = defaultdict(dict, {stand_ins.get(key, key): each for key, each in state.items()})
-        for group, params in zip(groups, members, strict=True):
-            group["params"] = [stand_ins[param] for param in params]
-        try:
-            optimizer.__setstate__({"state": working, "param_groups": groups})
-        finally:
-            optimizer.state = state
-            for group, params in zip(groups, members, strict=True):
-                group["params"] = params
-
-    def _stand_in(self, param: Tensor) -> Tensor:
-        device, dtype = self.stepped_as(param)
-        return torch.empty(0, dtype=dtype, device=device)
+        self._stepper.settle(self.optimizer)
 
     def _slot(self, param: Tensor) -> Slot:
         return self._weights.slots_of([param])[0]

@@ -132,9 +132,7 @@ def capacity_for(slots: Sequence[Slot], options: Options) -> int:
     """The size of a bucket, in bytes of gradient."""
     if options.bucket_mb is not None:
         return int(options.bucket_mb * 2**20)
-    nbytes = sum(slot.numel * master_dtype(slot.dtype).itemsize for slot in slots)
-    # At stage 3 the gathered units need room too.
-    return default_capacity(nbytes // 2 if options.stage == 3 else nbytes)
+    return default_capacity(sum(slot.numel * master_dtype(slot.dtype).itemsize for slot in slots))
 
 
 def plan_for(slots: Sequence[Slot], world_size: int, capacity: int) -> list[Plan]:

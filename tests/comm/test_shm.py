@@ -223,6 +223,19 @@ def test_a_killed_run_leaves_no_segment(tmp_path):
         assert time.monotonic() < deadline
 
 
+def train_until_killed():
+    zero, _ = both(stage=2)
+    if distopt.rank() == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    zero.train()
+
+
+def test_the_rank_that_was_killed_is_blamed_and_not_the_one_that_noticed():
+    with pytest.raises(distopt.WorkerError) as error:
+        distopt.launch(train_until_killed, world_size=2)
+    assert error.value.rank == 1
+
+
 def mapped_by_our_processes():
     lines = []
     for process in (psutil.Process(), *psutil.Process().children(recursive=True)):

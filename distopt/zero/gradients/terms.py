@@ -14,7 +14,7 @@ Term = tuple[Tensor, float]
 
 def fill(bucket: Bucket, terms: dict[Slot, Term], start: int, target: Tensor) -> None:
     """Write the bucket's elements from ``start`` on. A slot without a term is zero."""
-    stop, slots = start + len(target), bucket.slots
+    stop, slots = start + target.numel(), bucket.slots
     for position in range(bisect.bisect_right(slots, start, key=_end), len(slots)):
         slot = slots[position]
         span = slot.span
@@ -32,7 +32,11 @@ def fill(bucket: Bucket, terms: dict[Slot, Term], start: int, target: Tensor) ->
             first, last = max(span.start, start), min(span.stop, stop)
             offset = int(gradient.storage_offset()) + first - span.start
             part = gradient.as_strided((last - first,), (1,), offset)
-            write(target[first - start : last - start], part, factor)
+            write(
+                target if last - first == stop - start else target[first - start : last - start],
+                part,
+                factor,
+            )
 
 
 def write(place: Tensor, gradient: Tensor, factor: float) -> Tensor:

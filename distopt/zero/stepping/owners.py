@@ -190,7 +190,7 @@ class OwnerStepper(Stepper):
 
     def _local_state(self, slot: Slot, whole: State) -> State:
         if self.owns(slot):
-            return whole
+            return {key: _laid_out_as(slot, value) for key, value in whole.items()}
         self.note_settings(slot, whole)
         return {}
 
@@ -205,6 +205,13 @@ def assign_owners(slots: Iterable[Slot], loads: list[int]) -> dict[Slot, int]:
         owner = owners[slot] = loads.index(min(loads))
         loads[owner] += slot.numel
     return owners
+
+
+def _laid_out_as(slot: Slot, value: object) -> object:
+    """torch's fused steps ignore strides, so a state must lie in memory as its parameter does."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or value.shape != slot.shape:
+        return value
+    return slot.shaped(slot.flattened(value).contiguous())
 
 
 def _settings_in(state: State) -> State:

@@ -100,7 +100,7 @@ class SliceStepper(Stepper):
             return {}
         mine = self.weights.bucket_of(slot).piece_range(slot)
         return {
-            key: slot.flattened(value.to_dense())[mine] if _is_elementwise(key, value) else value
+            key: slot.flattened(value.to_dense())[mine] if is_elementwise(key, value) else value
             for key, value in whole.items()
         }
 
@@ -108,7 +108,7 @@ class SliceStepper(Stepper):
         holders = [state for state in by_rank if state]
         return {
             key: slot.shaped(torch.cat([state[key] for state in holders]))
-            if _is_elementwise(key, value)
+            if is_elementwise(key, value)
             else value
             for key, value in (holders[0] if holders else {}).items()
         }
@@ -120,13 +120,13 @@ class SliceStepper(Stepper):
         return not slot.span or self.weights.buckets[slot.bucket].places[slot].stop > 0
 
 
-def _is_elementwise(key: object, value: object) -> bool:
+def is_elementwise(key: object, value: object) -> bool:
     return isinstance(value, Tensor) and key not in _ONE_A_TENSOR
 
 
 def check_shapes(slot: Slot, whole: State) -> None:
     for key, value in whole.items():
-        if _is_elementwise(key, value) and value.shape != slot.shape:
+        if is_elementwise(key, value) and value.shape != slot.shape:
             raise ValueError(
                 f"The state {key!r} of {slot.name} has the shape {tuple(value.shape)}, and the "
                 f"parameter {tuple(slot.shape)}. Load the state of the same model and optimizer."

@@ -103,8 +103,7 @@ def load_state(
         optimizer.state.update(
             {key: to_host(value) for key, value in saved["state"].items() if key not in matched}
         )
-        # As in torch's own load: this is where each class upgrades older state dicts.
-        optimizer.__setstate__({"state": optimizer.state, "param_groups": optimizer.param_groups})
+        stepper.settle(optimizer)
         stepper.placed.clear()
         stepper.place(optimizer)
 

@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.comm.side_stream import HOST
+from distopt.precision.masters import master_dtype
 from distopt.zero.bucket import Bucket
 from distopt.zero.slots import Slot
 from distopt.zero.weights import Weights
@@ -67,6 +69,32 @@ class Stepper(ABC):
                 whole[slot.param] = self._joined_state(slot, by_rank)
         return {key: state for key, state in whole.items() if state or not torch.is_tensor(key)}
 
+    def stepped_as(self, slot: Slot) -> tuple[torch.device, torch.dtype]:
+        """Where the optimizer sees the parameter, and in which dtype."""
+        if slot not in self.placed:
+            return HOST, master_dtype(slot.dtype)
+        master = self.weights.bucket_of(slot).master
+        assert master is not None
+        return master.device, master.dtype
+
+    def settle(self, optimizer: Optimizer) -> None:
+        """As in torch's own load, let the class upgrade older state.
+
+        It sees empty stand-ins. A parameter may be in shards, or have a narrower dtype than the
+        state, which must not be made to match it.
+        """
+
+        def stand_in(slot: Slot) -> Tensor:
+            device, dtype = self.stepped_as(slot)
+            return torch.empty(0, dtype=dtype, device=device)
+
+        slots = self.groups_of(optimizer)
+        stand_ins = {slot.param: stand_in(slot) for group in slots for slot in group}
+        groups = [[stand_ins[slot.param] for slot in group] for group in slots]
+        states = [(stand_ins.get(key, key), each) for key, each in optimizer.state.items()]
+        with _standing_in(optimizer, groups, states) as working:
+            optimizer.__setstate__({"state": working, "param_groups": optimizer.param_groups})
+
     @abstractmethod
     def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[Slot]:
         """The slots that a step may change. The same on every rank."""
@@ -111,20 +139,28 @@ def run_step(
     **arguments: Any,
 ) -> State:
     """Call the optimizer's own ``step`` on stand-ins, and return their state afterwards."""
+    # torch wraps the class's step to run hooks. The wrapper's step has run those, once.
+    step: Any = type(optimizer).step
+    with _standing_in(optimizer, groups, states) as working:
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **arguments)
+    return working
+
+
+@contextmanager
+def _standing_in(
+    optimizer: Optimizer, groups: Sequence[list[Tensor]], states: Iterable[tuple[Tensor, State]]
+) -> Iterator[State]:
     users_params = [group["params"] for group in optimizer.param_groups]
     users_state = optimizer.state
     optimizer.state = working = defaultdict(dict, states)
     for group, stand_ins in zip(optimizer.param_groups, groups, strict=True):
         group["params"] = stand_ins
-    # torch wraps the class's step to run hooks. The wrapper's step has run those, once.
-    step: Any = type(optimizer).step
     try:
-        (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer, **arguments)
+        yield working
     finally:
         optimizer.state = users_state
         for group, params in zip(optimizer.param_groups, users_params, strict=True):
             group["params"] = params
-    return working
 
 
 def map_tensors(value: Any, change: Callable[..., Tensor]) -> Any:
