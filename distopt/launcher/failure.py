@@ -13,7 +13,8 @@ from distopt.launcher.stacks import LAUNCHER_FOLDER
 # How gloo, NCCL and RPC's TensorPipe say that the other end has gone.
 LOST_PEER = re.compile(
     r"(gloo|nccl).*(connection (closed|reset|refused)|broken pipe|socket (unexpectedly )?closed"
-    r"|remote process exit)|originated at tensorpipe|^rank \d+ (lost its connection|couldn't finish)",
+    r"|remote process exit)|originated at tensorpipe"
+    r"|^rank \d+ (lost its connection|couldn't finish)",
     re.IGNORECASE | re.DOTALL,
 )
 # torch's RPC starts a remote exception's text with a line that only says where.
