@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, overload
 
 import torch
@@ -23,6 +23,7 @@ State = dict[str, Any]
 _PATH_OPTIONS = ("foreach", "fused", "capturable", "differentiable")
 # Older versions of torch didn't save these.
 _LATER_OPTIONS = ("amsgrad", "decoupled_weight_decay", "maximize", "nesterov")
+_GRADIENT, _LAYOUT, _DEVICE, _DTYPE = map(attrgetter, ("grad", "layout", "device", "dtype"))
 
 
 @dataclass(frozen=True)
@@ -139,22 +140,33 @@ class ShardableOptimizer(Optimizer, ABC):
         return (cohort.age or 0) + 1
 
     def _cohorts(self, group: Group, row: int) -> list[Cohort]:
+        # Column by column, since a loop in Python would take longer than stepping small tensors.
+        weights = [param for param in group["params"] if param.grad is not None]
+        gradients = list(map(_GRADIENT, weights))
+        states = [self.state.get(param, {}) for param in weights]
+        copies = list(map(self._terms.copies.get, map(id, weights)))
+        traits: tuple[list[Any], ...] = (
+            [self._age(state) if state else None for state in states],
+            list(map(_LAYOUT, gradients)),
+            list(map(_DEVICE, weights)),
+            list(map(_DTYPE, weights)),
+            [None if copy is None else copy.dtype for copy in copies],
+        )
+        columns = (range(row, row + len(weights)), weights, gradients, copies, states)
+        if weights and all(each.count(each[0]) == len(each) for each in traits):
+            return [self._cohort(group, traits[0][0], traits[1][0], *columns)]
         members = defaultdict(list)
-        state_of, copy_of, age_of = self.state.get, self._terms.copies.get, self._age
-        for param in group["params"]:
-            if (gradient := param.grad) is not None:
-                state, copy = state_of(param, {}), copy_of(id(param))
-                age = age_of(state) if state else None
-                copy_dtype = None if copy is None else copy.dtype
-                key = (age, gradient.layout, param.device, param.dtype, copy_dtype)
-                members[key].append((row, param, gradient, copy, state))
-                row += 1
-        return [self._cohort(group, *key[:2], rows) for key, rows in members.items()]
+        for key, member in zip(zip(*traits, strict=True), zip(*columns, strict=True), strict=True):
+            members[key].append(member)
+        return [
+            self._cohort(group, key[0], key[1], *zip(*rows, strict=True))
+            for key, rows in members.items()
+        ]
 
     def _cohort(
-        self, group: Group, age: float | None, layout: torch.layout, members: list
+        self, group: Group, age: float | None, layout: torch.layout, *members: Sequence[Any]
     ) -> Cohort:
-        rows, weights, gradients, copies, states = zip(*members, strict=True)
+        rows, weights, gradients, copies, states = members
         first, shapes = weights[0], Shapes(weights)
         if layout != torch.strided:
             self._check_sparse(group)
@@ -165,10 +177,11 @@ class ShardableOptimizer(Optimizer, ABC):
             kernels = loop
         else:
             kernels = kernels_for(first.device, fused=False)
-        shapes.check("gradient", gradients, first.dtype)
         has_copies = copies[0] is not None
-        if has_copies:
-            shapes.check("16-bit copy", copies, copies[0].dtype)
+        if not self._terms.are_cut_alike:
+            shapes.check("gradient", gradients, first.dtype)
+            if has_copies:
+                shapes.check("16-bit copy", copies, copies[0].dtype)
         columns = []
         for name in () if age is None else self._state_names(group):
             try:

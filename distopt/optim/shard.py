@@ -16,8 +16,10 @@ class ShardTerms:
         sum_over_shards: Adds a float64 table up over the ranks. Collective: a step that needs it
             calls it once, with one row for each piece that has a gradient, in the groups' order.
             Pieces may be empty.
+        are_cut_alike: Whether each piece's gradient and copy are known to fit it.
     """
 
     copies: Mapping[int, Tensor] = field(default_factory=dict)
     gradient_factor: Tensor | None = None
     sum_over_shards: Callable[[Tensor], Tensor] | None = None
+    are_cut_alike: bool = False

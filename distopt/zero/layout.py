@@ -5,7 +5,7 @@ Invariant: a bucket divides into equal shards, and every shard and every tensor 
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 ALIGNMENT_BYTES = 16
@@ -79,6 +79,16 @@ def overlap(first: range, second: range, *, origin: int) -> slice:
     """The elements in both ranges, counted from ``origin``."""
     start, stop = max(first.start, second.start), min(first.stop, second.stop)
     return slice(start - origin, stop - origin) if start < stop else slice(0, 0)
+
+
+def join_adjacent(parts: Iterable[slice]) -> list[slice]:
+    """Slices in rising order, with those that touch made one, and the empty ones left out."""
+    joined: list[slice] = []
+    for part in parts:
+        if part.start < part.stop:
+            start = joined.pop().start if joined and joined[-1].stop == part.start else part.start
+            joined.append(slice(start, part.stop))
+    return joined
 
 
 def _is_full(plan: Plan, item: Item, capacity: int) -> bool:

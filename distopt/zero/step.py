@@ -30,11 +30,17 @@ def apply_gradients(core: Core, factor: Tensor | None) -> None:
 
 def gradient_norm(core: Core, order: float) -> Tensor:
     """Of the optimizers' parameters, after ``core.meet``. Collective."""
-    pieces = list(map(core.gradients.piece, _stepped(core)))
-    fused = all(
+    fused = order == 2 and all(
         stepper.is_one_pass and all(group["fused"] for group in optimizer.param_groups)
         for optimizer, stepper in core.wrapped
     )
+    stepped, pieces = set(_stepped(core)), []
+    for each in core.gradients.reducer.accumulators.values():
+        # Only our kernels sum in float64. torch's lose digits as a tensor grows.
+        if fused and stepped.issuperset(each.pieces):
+            pieces += each.stretches
+        else:
+            pieces += [piece for slot, piece in each.pieces.items() if slot in stepped]
     return _norm(core.weights, pieces, order, fused=fused)
 
 

@@ -2,11 +2,12 @@
 
     python -m tests.benchmarks.rpc_step [--owners 2] [--rounds 200]
 
-Each contender trains its own copy of one model. They take turns, step by step, and each goes
-first equally often. Forward and backward are the same for all, so they are not timed.
+Each contender trains its own copy of one model. They take turns, step by step, in shuffled
+order. Forward and backward are the same for all, so they are not timed.
 """
 
 import argparse
+import random
 import statistics
 import time
 
@@ -21,11 +22,24 @@ WARM_UP = 10  # TorchScript compiles during the first steps
 # For each owner: layers, and their width.
 SIZES = {"small": (2, 32), "many tensors": (50, 32), "large": (4, 1024)}
 OPTIMIZERS = {"SGD": (torch.optim.SGD, {"momentum": 0.9}), "AdamW": (torch.optim.AdamW, {})}
+
+
+class EmptyCall:
+    """The least that a step in Python can cost. torch's is TorchScript, and never enters Python."""
+
+    def __init__(self, kind, rrefs, **options):
+        self._owners = {rref.owner_name() for rref in rrefs}
+
+    def step(self, context_id):
+        torch.futures.wait_all([rpc.rpc_async(owner, int) for owner in self._owners])
+
+
 # torch's class has no CUDA, and can't take fused=True.
 CONTENDERS = {
     "torch's": (DistributedOptimizer, {}),
     "ours": (distopt.DistributedOptimizer, {}),
     "ours, fused=True": (distopt.DistributedOptimizer, {"fused": True}),
+    "an empty call": (EmptyCall, {}),
 }
 
 
@@ -50,8 +64,7 @@ def time_in_turns(size, optimizer, rounds):
         parts.append(own)
     names, times = list(CONTENDERS), {name: [] for name in CONTENDERS}
     for number in range(WARM_UP + rounds):
-        for turn in range(len(names)):
-            index = (number + turn) % len(names)
+        for index in random.Random(number).sample(range(len(names)), len(names)):
             with autograd.context() as context_id:
                 loss = sum(part.rpc_sync().forward() for part in parts[index])
                 autograd.backward(context_id, [loss])
@@ -69,8 +82,8 @@ def main():
     arguments = parser.parse_args()
     options = {"world_size": 1 + arguments.owners, "device": "cpu", "rpc": True}
 
-    print("| model | optimizer | torch's | ours (quartiles) | ours, fused=True |")
-    print("|---|---|---|---|---|")
+    print("| model | optimizer | torch's | ours (quartiles) | ours, fused=True | an empty call |")
+    print("|---|---|---|---|---|---|")
     for size in arguments.sizes:
         for optimizer in OPTIMIZERS:
             times, *_ = distopt.launch(time_in_turns, size, optimizer, arguments.rounds, **options)

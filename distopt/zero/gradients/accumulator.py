@@ -10,6 +10,7 @@ from distopt.comm.handles import Handle
 from distopt.comm.transport import Transport, Wire
 from distopt.zero.bucket import Bucket
 from distopt.zero.gradients.terms import Term, fill, write
+from distopt.zero.layout import join_adjacent
 from distopt.zero.slots import Slot
 
 
@@ -19,6 +20,7 @@ class Accumulator(ABC):
     Attributes:
         shard: This rank's shard of the true gradient, once nothing is unsent.
         pieces: Each slot's part of the shard.
+        stretches: The same elements in as few tensors as the padding between them allows.
         unsent: Whether this rank has added something since the last ``send``.
         in_flight: Whether a reduction has started and not yet landed.
     """
@@ -26,6 +28,7 @@ class Accumulator(ABC):
     def __init__(self, bucket: Bucket, transport: Transport, shard: Tensor) -> None:
         self.bucket, self.shard = bucket, shard
         self.pieces = {slot: bucket.piece(shard, slot) for slot in bucket.slots}
+        self.stretches = [shard[part] for part in join_adjacent(bucket.places.values())]
         self.unsent = False
         self.in_flight = False
         self._transport = transport

@@ -79,7 +79,7 @@ class OnePassStepper(SliceStepper):
                 copies = lasting
                 if copies is None:
                     copies = copies_in(lambda bucket: stack.enter_context(bucket.on_host()))
-                optimizer._terms = ShardTerms(copies, factor, add_up)
+                optimizer._terms = ShardTerms(copies, factor, add_up, are_cut_alike=True)
                 stack.callback(setattr, optimizer, "_terms", ShardTerms())
                 self._step(optimizer, pieces)
 
