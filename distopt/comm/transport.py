@@ -21,7 +21,7 @@ from distopt.comm.spans import WAIT, span
 
 Cargo = Literal["gradients", "weights", "other"]
 #: Writes a flat buffer's elements, from a position on, into a tensor.
-Fill = Callable[[int, Tensor], None]
+Fill = Callable[[int, Tensor], object]
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ class Stepper(ABC):
             return torch.empty(0, dtype=dtype, device=device)
 
         slots = self.groups_of(optimizer)
-        stand_ins = {slot.param: stand_in(slot) for group in slots for slot in group}
+        stand_ins: State = {slot.param: stand_in(slot) for group in slots for slot in group}
         groups = [[stand_ins[slot.param] for slot in group] for group in slots]
         states = [(stand_ins.get(key, key), each) for key, each in optimizer.state.items()]
         with _standing_in(optimizer, groups, states) as working:
