@@ -14,7 +14,6 @@ from torch import Tensor
 from distopt.comm.handles import Handle
 from distopt.comm.transport import Cargo
 from distopt.zero.bucket import Bucket
-from distopt.zero.slots import ROOT_UNIT
 from distopt.zero.weights import Weights
 
 FORWARD = "a forward of the model"
@@ -59,10 +58,6 @@ class Rounds:
         self._buckets: dict[int, list[Bucket]] = defaultdict(list)
         for bucket in weights.buckets:
             self._buckets[bucket.unit].append(bucket)
-        # Gathered units come and go all the time, so the pool must serve all of their buckets.
-        pool = weights.transport.pool
-        sizes = (b.length * b.dtype.itemsize for b in weights.buckets if b.unit != ROOT_UNIT)
-        pool.largest = max([pool.largest, *sizes])
 
     def fetch(
         self, unit: int, phase: str, keep: Collection[int], sender: Sender | None = None
