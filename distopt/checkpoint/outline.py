@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.checkpoint.tensors import fingerprint, name_of
+from distopt.checkpoint.tensors import BLOCK_BYTES, fingerprint, name_of
 from distopt.checkpoint.values import Node, Place, encode, show
 from distopt.comm.side_stream import HOST
 from distopt.zero.ranges import Span
@@ -20,6 +20,7 @@ from distopt.zero.ranges import Span
 #: Stands for a part of the outline that another rank gives.
 ELSEWHERE = ...
 
+_GLANCE = 1024
 _ESCAPES = {ord(character): f"%{ord(character):02X}" for character in "%/@"}
 
 
@@ -37,6 +38,7 @@ class Held:
         reference: The node that the outline refers to it by.
         is_copy: Whether the other ranks may have the very same, so that one can write for all.
         checksums: Of its blocks, if comparing the copies has yielded them.
+        is_glanced_at: Whether only its first elements were compared.
     """
 
     span: Span
@@ -44,6 +46,7 @@ class Held:
     reference: dict[str, str]
     is_copy: bool
     checksums: tuple[int, ...] | None = None
+    is_glanced_at: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,15 +101,25 @@ class Outline:
     def encode(self, place: Place, value: Any, *, is_copy: bool = True) -> Node:
         return encode(value, place, lambda at, tensor: self.add(at, tensor, is_copy=is_copy))
 
-    def copies(self, *, compare: bool) -> dict[str, tuple[int, object]]:
-        """The size of each copy, and what must be equal for the ranks to share it."""
+    def copies(self, *, compare: bool, glance: bool) -> dict[str, tuple[int, object]]:
+        """The size of each copy, and what must be equal for the ranks to share it.
+
+        With ``glance``, the start of a large tensor on the host stands for all of it.
+        """
         found: dict[str, tuple[int, object]] = {}
         for name, held in self.tensors.items():
             if held.is_copy:
-                sums = fingerprint(held.flat()) if compare else None
-                held.checksums = sums if held.values.device == HOST else None
+                on_host = held.values.device == HOST
+                held.is_glanced_at = compare and glance and on_host and held.nbytes > BLOCK_BYTES
+                stop = _GLANCE if held.is_glanced_at else None
+                sums = fingerprint(held.flat()[:stop]) if compare else None
+                held.checksums = sums if on_host and not held.is_glanced_at else None
                 found[name] = held.nbytes, (held.describe(), sums)
         return found
+
+    def presumed_equal(self, writers: Mapping[str, int]) -> list[Held]:
+        """The copies that one rank is to write for all, after only a glance."""
+        return [self.tensors[name] for name in writers if self.tensors[name].is_glanced_at]
 
     def keep_share(self, rank: int, writers: Mapping[str, int]) -> None:
         """Drop the copies that another rank writes, and give those that differ their own names."""

@@ -1,7 +1,9 @@
 """``save``: the ranks outline what they have, write their shards, and rank 0 publishes them."""
 
+import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,10 @@ import torch.distributed as dist
 from distopt.checkpoint.folder import Replacement, make_folder, shard_name
 from distopt.checkpoint.models import outline_model
 from distopt.checkpoint.optimizers import outline_optimizer
-from distopt.checkpoint.outline import Leaf, Outline, choose_writers, join_pieces, merge
-from distopt.checkpoint.shards import Receipt, write_shard
+from distopt.checkpoint.outline import Held, Leaf, Outline, choose_writers, join_pieces, merge
+from distopt.checkpoint.shards import Receipt, in_background, write_shard
 from distopt.checkpoint.team import Team
+from distopt.checkpoint.tensors import fingerprint
 from distopt.checkpoint.things import Things, as_path
 
 
@@ -51,14 +54,26 @@ def save(
     """
     team = Team("save()", process_group, collective)
     folder = team.each("", lambda: _check_arguments(path, frozen))
-    sorted_things, outline = Things(team, things), Outline()
+    sorted_things = Things(team, things)
+    if not _attempt(team, folder, sorted_things, frozen=frozen, glance=True):
+        _attempt(team, folder, sorted_things, frozen=frozen, glance=False)
+
+
+def _attempt(team: Team, folder: Path, things: Things, *, frozen: bool, glance: bool) -> bool:
+    """With ``glance``, copies that start alike are compared in full only while the disk is busy.
+
+    Returns False if they differ after all. Nothing has then been published.
+    """
+    outline = Outline()
 
     def list_copies() -> dict[str, Any]:
-        _fill_in(outline, sorted_things, frozen, team.rank)
-        return outline.copies(compare=team.size > 1)
+        _fill_in(outline, things, frozen, team.rank)
+        return outline.copies(compare=team.size > 1, glance=glance)
 
     copies = team.collect("comparing", team.each("listing", list_copies))
-    outline.keep_share(team.rank, team.first("dividing", lambda: choose_writers(copies)))
+    writers = team.first("dividing", lambda: choose_writers(copies))
+    presumed = outline.presumed_equal(writers)
+    outline.keep_share(team.rank, writers)
     outlines = team.collect("outlining", (outline.things, outline.pieces()))
     content: dict[str, Any] = {"world_size": team.size, "files": []}
     replacement = Replacement(folder)
@@ -70,11 +85,16 @@ def save(
 
     try:
         shard = folder / shard_name(team.first("beginning", begin), team.rank)
-        content["files"] = _write(team, shard, outline)
+        written = _write(team, shard, outline, presumed)
+        if len({digest for _, digest in written}) > 1:
+            _discard(shard)
+            return False
+        content["files"] = [receipt for receipt, _ in written]
         _prepare(team, shard, replacement, content)
         team.first("publishing", lambda: _publish(replacement))
     finally:
         replacement.end()
+    return True
 
 
 def _check_arguments(path: object, frozen: object) -> Path:
@@ -94,12 +114,25 @@ def _fill_in(outline: Outline, things: Things, frozen: bool, rank: int) -> None:
             outline.things[name] = {"kind": kind, "value": Leaf(outline.encode((name,), value))}
 
 
-def _write(team: Team, shard: Path, outline: Outline) -> list[Receipt]:
-    def write() -> Receipt:
+def _write(
+    team: Team, shard: Path, outline: Outline, presumed: Sequence[Held]
+) -> list[tuple[Receipt, bytes]]:
+    """Each rank's receipt, and its digest of the copies that are presumed to be equal."""
+    digest = hashlib.blake2b(digest_size=16)
+
+    def read_presumed() -> None:
+        for held in presumed:
+            digest.update(repr(fingerprint(held.flat())).encode())
+
+    def write() -> tuple[Receipt, bytes]:
         make_folder(shard.parent)
         pieces = {name: held for name, held in outline.tensors.items() if held.nbytes}
         try:
-            return write_shard(shard, pieces)
+            with ThreadPoolExecutor(1) as pool:
+                reading = in_background(pool, read_presumed)
+                receipt = write_shard(shard, pieces)
+            reading.result()
+            return receipt, digest.digest()
         except OSError as error:
             error.filename = error.filename or str(shard)
             raise
