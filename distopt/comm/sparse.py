@@ -11,7 +11,7 @@ from distopt.comm import world
 from distopt.comm.agreement import Agreement, Topic
 from distopt.comm.choice import TRANSPORTS, choose_transport, resolve_group
 from distopt.comm.peers import connect
-from distopt.comm.transport import Transport
+from distopt.comm.transport import Cargo, Transport
 
 _PHASE = "all_reduce_sparse()"
 _TENSORS = Topic("their tensors", "Pass the gradient of the same parameter on every rank.")
@@ -69,20 +69,32 @@ def sum_rows(transport: Transport, mine: Tensor, counts: list[int]) -> Tensor:
         mine: Coalesced. With no rows, it still gives the shape, the dtype and the device.
         counts: ``len(mine.values())`` of each rank.
     """
-    indices = _concatenate(transport, mine.indices().T, counts).T
-    values = _concatenate(transport, mine.values(), counts).to(_sum_dtype(mine.dtype))
+    indices = gather_rows(transport, mine.indices().T, counts, "gradients").T
+    values = gather_rows(transport, mine.values(), counts, "gradients").to(_sum_dtype(mine.dtype))
     return torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=False).coalesce()
 
 
-def _concatenate(transport: Transport, rows: Tensor, counts: list[int]) -> Tensor:
+def gather_rows(transport: Transport, rows: Tensor, counts: list[int], cargo: Cargo) -> Tensor:
     """Every rank's rows, in rank order. Nothing is padded to the longest."""
-    width = rows.shape[1:].numel()
-    joined = rows.new_empty(sum(counts) * width)
-    if len(joined):
-        outgoing = rows.reshape(-1).repeat(transport.size)
-        sent, received = [rows.numel()] * transport.size, [count * width for count in counts]
-        transport.all_to_all(outgoing, sent, joined, received, "gradients").wait()
-    return joined.view(sum(counts), *rows.shape[1:])
+    if not sum(counts) * rows.shape[1:].numel():
+        return rows.new_empty(sum(counts), *rows.shape[1:])
+    copies = torch.cat([rows] * transport.size)
+    return swap_rows(transport, copies, [len(rows)] * transport.size, counts, cargo)
+
+
+def swap_rows(
+    transport: Transport, rows: Tensor, sent: list[int], received: list[int], cargo: Cargo
+) -> Tensor:
+    """An all-to-all whose counts, by rank, are of rows. Returns those that arrive."""
+    incoming, width = rows.new_empty(sum(received), *rows.shape[1:]), rows.shape[1:].numel()
+    transport.all_to_all(
+        rows.contiguous().view(-1),
+        [count * width for count in sent],
+        incoming.view(-1),
+        [count * width for count in received],
+        cargo,
+    ).wait()
+    return incoming
 
 
 def _sum_dtype(dtype: torch.dtype) -> torch.dtype:

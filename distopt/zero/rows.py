@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distopt.comm.handles import Handle
+from distopt.comm.sparse import gather_rows, swap_rows
 from distopt.comm.transport import Cargo, Transport
 from distopt.zero.bucket import Bucket
 from distopt.zero.weights import Weights
@@ -28,7 +29,9 @@ def send_to_holders(transport: Transport, rows: Rows, rows_a_shard: int) -> list
     received = torch.empty_like(sent)
     one_each = [1] * transport.size
     transport.all_to_all(sent, one_each, received, one_each, "other").wait()
-    return _swap(transport, rows, sent.tolist(), received.tolist(), "gradients")
+    outgoing, incoming = sent.tolist(), received.tolist()
+    arrived = [swap_rows(transport, each, outgoing, incoming, "gradients") for each in rows]
+    return _by_rank(arrived, incoming)
 
 
 def send_to_all(transport: Transport, rows: Rows) -> list[Rows]:
@@ -60,25 +63,8 @@ def _counts(transport: Transport, numbers: Tensor) -> list[int]:
 
 
 def _spread(transport: Transport, rows: Rows, counts: list[int], cargo: Cargo) -> list[Rows]:
-    copies = Rows(rows.numbers.repeat(transport.size), rows.values.repeat(transport.size, 1))
-    return _swap(transport, copies, [len(rows.numbers)] * transport.size, counts, cargo)
+    return _by_rank([gather_rows(transport, each, counts, cargo) for each in rows], counts)
 
 
-def _swap(
-    transport: Transport, rows: Rows, sent: list[int], received: list[int], cargo: Cargo
-) -> list[Rows]:
-    """``sent`` and ``received`` count rows, by rank."""
-
-    def swap(outgoing: Tensor) -> tuple[Tensor, ...]:
-        incoming = outgoing.new_empty(sum(received), *outgoing.shape[1:])
-        width = outgoing.shape[1:].numel()
-        transport.all_to_all(
-            outgoing.contiguous().view(-1),
-            [count * width for count in sent],
-            incoming.view(-1),
-            [count * width for count in received],
-            cargo,
-        ).wait()
-        return incoming.split(received)
-
-    return list(map(Rows, swap(rows.numbers), swap(rows.values)))
+def _by_rank(numbers_and_values: list[Tensor], counts: list[int]) -> list[Rows]:
+    return list(map(Rows, *(each.split(counts) for each in numbers_and_values)))
