@@ -7,15 +7,14 @@ range before using it. So the header is made and read here, and the bytes are st
 import json
 import os
 import struct
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, BinaryIO
+from zlib import crc32
 
 import torch
 
-from distopt.checkpoint.crc import crc32
 from distopt.checkpoint.manifest import damaged, parse_json, size_of, trusting
 from distopt.checkpoint.outline import Held
 from distopt.checkpoint.tensors import BLOCK_BYTES, SAFETENSORS_DTYPES, blocks_of
@@ -109,7 +108,7 @@ def write_shard(path: Path, pieces: Mapping[str, Held]) -> Receipt:
         file.seek(0)
         file.write(final)
         sync(file)
-    return {"name": path.name, "bytes": size, "header_crc32": f"{zlib.crc32(final):08x}"}
+    return {"name": path.name, "bytes": size, "header_crc32": f"{crc32(final):08x}"}
 
 
 def check_size(folder: Path, receipt: Receipt) -> None:
@@ -132,7 +131,7 @@ class Shard:
             raise damaged(self.path, "has a header of an impossible length")
         header = self._fill(memoryview(bytearray(self._origin)), 0)
         self.close()
-        if f"{zlib.crc32(header):08x}" != receipt["header_crc32"]:
+        if f"{crc32(header):08x}" != receipt["header_crc32"]:
             raise damaged(self.path, "fails the checksum of its header")
         self._entries = parse_json(bytes(header[_LENGTH.size :]), self.path)
         with trusting(self.path):

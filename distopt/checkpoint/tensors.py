@@ -1,12 +1,12 @@
 """Tensors as flat ranges of elements, and those as bytes."""
 
 import ctypes
+import zlib
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
-from distopt.checkpoint.crc import crc32
 from distopt.comm.side_stream import HOST
 from distopt.zero.bucket import checksum
 from distopt.zero.stage3.dropped import DroppedParameter
@@ -82,4 +82,4 @@ def fingerprint(flat: Tensor) -> tuple[int, ...]:
     """Tells the ranks' copies of a tensor apart, with no copy to the host."""
     if flat.device != HOST:
         return (checksum(flat),)
-    return tuple(map(crc32, blocks_of(flat)))
+    return tuple(map(zlib.crc32, blocks_of(flat)))

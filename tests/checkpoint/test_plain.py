@@ -3,10 +3,8 @@
 import collections
 import copy
 import math
-import random
 import subprocess
 import sys
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,6 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import distopt
-from distopt.checkpoint.crc import crc32
 from tests.checkpoint.support import Run, assert_identical, manifest_of, shards_in
 from tests.zero.support import Net
 
@@ -67,14 +64,6 @@ def test_a_small_view_writes_no_more_than_itself(tmp_path, device):
         distopt.save(tmp_path, {"layer": layer})
         assert shards_in(tmp_path)[0].stat().st_size < 500
     assert optimizer.memory().weights > 160_000
-
-
-def test_the_checksum_is_zlibs():
-    draw = random.Random(0)
-    data = draw.randbytes(2**20)
-    edges = [n * 49961 + 91639 + d for n in (2, 3) for d in (-1, 0, 1)]
-    for length in [0, 1, 183277, 183278, 2**19, 2**20 - 3, *edges, *draw.sample(range(2**19), 20)]:
-        assert crc32(memoryview(data)[3 : 3 + length]) == zlib.crc32(data[3 : 3 + length])
 
 
 def test_safetensors_reads_a_shard(tmp_path):
