@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from distopt.checkpoint import manifest
-from distopt.checkpoint.shards import Receipt, Shard, in_background, sync
+from distopt.checkpoint.shards import Shard, WriteResult, in_background, sync
 from distopt.comm.timeout import timeout_seconds
 
 JOURNAL = ".distopt-journal"
@@ -90,15 +90,15 @@ class Replacement:
             for deletion in [in_background(pool, each) for each in deletions]:
                 deletion.result()
 
-    def _wait_for(self, receipts: Sequence[Receipt]) -> None:
+    def _wait_for(self, results: Sequence[WriteResult]) -> None:
         """A network file system may show another host's file late."""
         patience = min(_LONGEST_WAIT_FOR_FILES, timeout_seconds() / 4)
         deadline = time.monotonic() + patience
-        for rank, receipt in enumerate(receipts):
-            while not _has_arrived(self._folder, receipt):
+        for rank, result in enumerate(results):
+            while not _has_arrived(self._folder, result):
                 if time.monotonic() > deadline:
                     raise RuntimeError(
-                        f"Rank {rank} has written {receipt['name']}, and after {patience:g} "
+                        f"Rank {rank} has written {result['name']}, and after {patience:g} "
                         f"seconds rank 0 still doesn't see it whole in {str(self._folder)!r}. "
                         "Pass every rank the same folder, on a file system that all hosts share."
                     )
@@ -145,9 +145,9 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
-def _has_arrived(folder: Path, receipt: Receipt) -> bool:
+def _has_arrived(folder: Path, result: WriteResult) -> bool:
     try:
-        Shard(folder, receipt)
+        Shard(folder, result)
     except ValueError:
         return False
     return True

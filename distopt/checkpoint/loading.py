@@ -11,9 +11,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distopt.checkpoint.models import Apply, plan_model
+from distopt.checkpoint.models import Apply, plan_model_load
 from distopt.checkpoint.reader import Reader
-from distopt.checkpoint.states import plan_optimizer
+from distopt.checkpoint.states import plan_optimizer_load
 from distopt.checkpoint.team import Team
 from distopt.checkpoint.things import Things, as_path
 from distopt.checkpoint.values import show
@@ -119,9 +119,9 @@ def _plan(reader: Reader, things: Things) -> _Plan:
         _check_kind(reader, name, kind, things.given[name])
     # The models are checked first, because a misfit shows best there. They are changed last,
     # because an optimizer that we don't know may yet refuse its state.
-    models = [plan_model(reader, things, name) for name in things.of_kind("model")]
+    models = [plan_model_load(reader, things, name) for name in things.of_kind("model")]
     for name in things.of_kind("optimizer"):
-        plan.reads += plan_optimizer(reader, things, name)
+        plan.reads += plan_optimizer_load(reader, things, name)
     plan.reads += [read for read, _ in models]
     plan.finishes += [finish for _, finish in models]
     for name, entry in reader.things.items():

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distopt.checkpoint.outline import ELSEWHERE, Leaf, Outline
+from distopt.checkpoint.plan import ELSEWHERE, Leaf, SavePlan
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.tensors import identity_of, is_dense
 from distopt.checkpoint.things import Things, plain_key
@@ -22,8 +22,8 @@ SECTIONS = ("parameters", "buffers", "extra")
 _SAME_MODEL = "Build the model that was saved."
 
 
-def outline_model(
-    outline: Outline, things: Things, name: str, *, frozen: bool, rank: int
+def plan_model_save(
+    plan: SavePlan, things: Things, name: str, *, frozen: bool, rank: int
 ) -> dict[str, Any]:
     model = things.given[name]
     entry: dict[str, Any] = {"kind": "model", **{each: {} for each in (*SECTIONS, "left_out")}}
@@ -38,29 +38,29 @@ def outline_model(
         if param is not None and not (frozen or param.requires_grad):
             entry["left_out"][key] = list(param.shape)
         elif param is None and not is_buffer:
-            entry["extra"][key] = Leaf(outline.encode((name, key), value))
+            entry["extra"][key] = Leaf(plan.encode((name, key), value))
         elif param is not None or rank == 0:
             if param is not None and param is not value:
                 _warn_if_rounded(things, (name, key), param)
             identity = identity_of(value)
             if identity not in tied:
                 tied[identity] = (
-                    outline.encode((name, key), value, is_copy=False)
+                    plan.encode((name, key), value, is_copy=False)
                     if is_buffer
-                    else outline_weight(outline, things, (name, key), value)
+                    else plan_weight_save(plan, things, (name, key), value)
                 )
             entry["buffers" if is_buffer else "parameters"][key] = Leaf(tied[identity])
     return entry if rank == 0 else {**entry, "buffers": ELSEWHERE}
 
 
-def outline_weight(outline: Outline, things: Things, place: Place, param: Tensor) -> Node:
+def plan_weight_save(plan: SavePlan, things: Things, place: Place, param: Tensor) -> Node:
     if (weights := things.weights_of(param)) is None:
-        return outline.encode(place, param)
+        return plan.encode(place, param)
     span, values = weights.piece(param)
-    return outline.add(place, values, span=span, is_copy=not weights.is_divided)
+    return plan.add(place, values, span=span, is_copy=not weights.is_divided)
 
 
-def plan_model(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]:
+def plan_model_load(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]:
     """Raise unless the model can be loaded.
 
     Returns:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.checkpoint.models import outline_weight
-from distopt.checkpoint.outline import ELSEWHERE, Leaf, Outline
+from distopt.checkpoint.models import plan_weight_save
+from distopt.checkpoint.plan import ELSEWHERE, Leaf, SavePlan
 from distopt.checkpoint.tensors import name_of
 from distopt.checkpoint.things import Things, members_of
 from distopt.checkpoint.values import Place, show
@@ -28,9 +28,9 @@ def innermost(optimizer: Optimizer) -> Optimizer:
     return members[0].optimizer if len(members) == 1 else optimizer
 
 
-def outline_optimizer(outline: Outline, things: Things, name: str) -> dict[str, Any]:
+def plan_optimizer_save(plan: SavePlan, things: Things, name: str) -> dict[str, Any]:
     sharded = things.sharded.get(name)
-    writer = _Writer(outline, things, name, sharded is not None and sharded.is_divided)
+    writer = _Writer(plan, things, name, sharded is not None and sharded.is_divided)
     if sharded is None:
         members = [writer.plain(each) for each in members_of(things.given[name])]
     else:
@@ -39,13 +39,13 @@ def outline_optimizer(outline: Outline, things: Things, name: str) -> dict[str, 
     entry: dict[str, Any] = {"kind": "optimizer", "members": members}
     if sharded is not None and sharded.loss_scaler is not None:
         scaler = sharded.loss_scaler.state_dict()
-        entry["loss_scaler"] = Leaf(outline.encode((name, "loss_scaler"), scaler))
+        entry["loss_scaler"] = Leaf(plan.encode((name, "loss_scaler"), scaler))
     return entry
 
 
 class _Writer:
-    def __init__(self, outline: Outline, things: Things, name: str, is_divided: bool) -> None:
-        self._outline, self._things, self._name = outline, things, name
+    def __init__(self, plan: SavePlan, things: Things, name: str, is_divided: bool) -> None:
+        self._plan, self._things, self._name = plan, things, name
         self._is_divided = is_divided
         self._count = 0
 
@@ -57,15 +57,15 @@ class _Writer:
                 f"The state dict of {show((self._name,))} is not in torch's format. Save its "
                 "state_dict() as a plain value, and load that with its load_state_dict()."
             )
-        outlined = []
+        planned = []
         for group, live in zip(groups, optimizer.param_groups, strict=True):
             entries = []
             for number, param in zip(group["params"], live["params"], strict=True):
                 place, entry = self._parameter(param, param.dtype)
-                entry["state"] = Leaf(self._outline.encode(place, state.pop(number, {})))
+                entry["state"] = Leaf(self._plan.encode(place, state.pop(number, {})))
                 entries.append(entry)
-            outlined.append(self._group(group, entries))
-        return self._member(optimizer, outlined, state, saved)
+            planned.append(self._group(group, entries))
+        return self._member(optimizer, planned, state, saved)
 
     def sharded(self, member: ShardedState) -> dict[str, Any]:
         member.check_can_be_saved()
@@ -78,22 +78,22 @@ class _Writer:
         return self._member(optimizer, groups, common, {})
 
     def _sharded_parameter(self, member: ShardedState, param: Tensor) -> dict[str, Any]:
-        outline, is_copy = self._outline, not self._is_divided
+        plan, is_copy = self._plan, not self._is_divided
         place, entry = self._parameter(param, member.stepped_as(param)[1])
         leads, pairs = member.leads(param), []
         for key, value in member.optimizer.state.get(param, {}).items():
             if (span := member.span(param, key, value)) is not None:
-                node = outline.add((*place, key), value, span=span, is_copy=is_copy)
+                node = plan.add((*place, key), value, span=span, is_copy=is_copy)
             elif leads:
-                node = outline.encode((*place, key), value, is_copy=is_copy)
+                node = plan.encode((*place, key), value, is_copy=is_copy)
             else:
                 continue
-            pairs.append([outline.encode(place, key), node])
+            pairs.append([plan.encode(place, key), node])
         entry["state"] = Leaf({"dict": pairs}) if leads else ELSEWHERE
         # With no model in the checkpoint, nothing else would hold the masters.
         weights = self._things.weights_of(param) if entry["name"] is None else None
         if weights is not None and weights.piece(param)[1].dtype != param.dtype:
-            entry["master"] = Leaf(outline_weight(outline, self._things, (*place, "master"), param))
+            entry["master"] = Leaf(plan_weight_save(plan, self._things, (*place, "master"), param))
         return entry
 
     def _parameter(self, param: Tensor, dtype: torch.dtype) -> tuple[Place, dict[str, Any]]:
@@ -117,7 +117,7 @@ class _Writer:
         }
 
     def _leaf(self, part: str, value: object) -> Leaf:
-        return Leaf(self._outline.encode((self._name, part), value))
+        return Leaf(self._plan.encode((self._name, part), value))
 
 
 def _sizes(groups: Sequence[Mapping[str, Any]]) -> list[int]:

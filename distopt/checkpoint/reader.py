@@ -55,13 +55,13 @@ class Reader:
             shard.close()
 
     def files(self) -> list[Path]:
-        shards = [self.folder / receipt["name"] for receipt in self._manifest["files"]]
+        shards = [self.folder / result["name"] for result in self._manifest["files"]]
         return [self._file, *shards]
 
     def check_files(self) -> None:
         """Between them, the ranks see that no shard is missing or cut short."""
-        for receipt in self._manifest["files"][self.rank :: self.size]:
-            check_size(self.folder, receipt)
+        for result in self._manifest["files"][self.rank :: self.size]:
+            check_size(self.folder, result)
 
     def has_mine(self, node: Node) -> bool:
         """False for a leaf that differs by rank, and was saved on another number of ranks."""

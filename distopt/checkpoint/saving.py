@@ -1,4 +1,4 @@
-"""``save``: the ranks outline what they have, write their shards, and rank 0 publishes them."""
+"""``save``: the ranks plan what to save, write their shards, and rank 0 publishes them."""
 
 import hashlib
 import os
@@ -11,10 +11,10 @@ from typing import Any
 import torch.distributed as dist
 
 from distopt.checkpoint.folder import Replacement, make_folder, shard_name
-from distopt.checkpoint.models import outline_model
-from distopt.checkpoint.optimizers import outline_optimizer
-from distopt.checkpoint.outline import Held, Leaf, Outline, choose_writers, join_pieces, merge
-from distopt.checkpoint.shards import Receipt, in_background, write_shard
+from distopt.checkpoint.models import plan_model_save
+from distopt.checkpoint.optimizers import plan_optimizer_save
+from distopt.checkpoint.plan import Leaf, SavePlan, WriteItem, choose_writers, join_pieces, merge
+from distopt.checkpoint.shards import WriteResult, in_background, write_shard
 from distopt.checkpoint.team import Team
 from distopt.checkpoint.tensors import fingerprint
 from distopt.checkpoint.things import Things, as_path
@@ -64,32 +64,32 @@ def _attempt(team: Team, folder: Path, things: Things, *, frozen: bool, glance: 
 
     Returns False if they differ after all. Nothing has then been published.
     """
-    outline = Outline()
+    plan = SavePlan()
 
     def list_copies() -> dict[str, Any]:
-        _fill_in(outline, things, frozen, team.rank)
-        return outline.copies(compare=team.size > 1, glance=glance)
+        _fill_in(plan, things, frozen, team.rank)
+        return plan.copies(compare=team.size > 1, glance=glance)
 
     copies = team.collect("comparing", team.each("listing", list_copies))
     writers = team.first("dividing", lambda: choose_writers(copies))
-    presumed = outline.presumed_equal(writers)
-    outline.keep_share(team.rank, writers)
-    outlines = team.collect("outlining", (outline.things, outline.pieces()))
+    presumed = plan.presumed_equal(writers)
+    plan.keep_share(team.rank, writers)
+    plans = team.collect("planning", (plan.things, plan.pieces()))
     content: dict[str, Any] = {"world_size": team.size, "files": []}
     replacement = Replacement(folder)
 
     def begin() -> str:
-        content["tensors"] = join_pieces([pieces for _, pieces in outlines])
-        content["things"] = merge([outlined for outlined, _ in outlines])
+        content["tensors"] = join_pieces([pieces for _, pieces in plans])
+        content["things"] = merge([planned for planned, _ in plans])
         return replacement.begin(team.size)
 
     try:
         shard = folder / shard_name(team.first("beginning", begin), team.rank)
-        written = _write(team, shard, outline, presumed)
+        written = _write(team, shard, plan, presumed)
         if len({digest for _, digest in written}) > 1:
             _discard(shard)
             return False
-        content["files"] = [receipt for receipt, _ in written]
+        content["files"] = [result for result, _ in written]
         _prepare(team, shard, replacement, content)
         team.first("publishing", lambda: _publish(replacement))
     finally:
@@ -103,36 +103,36 @@ def _check_arguments(path: object, frozen: object) -> Path:
     return as_path("path", path)
 
 
-def _fill_in(outline: Outline, things: Things, frozen: bool, rank: int) -> None:
+def _fill_in(plan: SavePlan, things: Things, frozen: bool, rank: int) -> None:
     for name in things.of_kind("model"):
-        outline.things[name] = outline_model(outline, things, name, frozen=frozen, rank=rank)
+        plan.things[name] = plan_model_save(plan, things, name, frozen=frozen, rank=rank)
     for name in things.of_kind("optimizer"):
-        outline.things[name] = outline_optimizer(outline, things, name)
+        plan.things[name] = plan_optimizer_save(plan, things, name)
     for kind in ("object", "value"):
         for name, thing in things.of_kind(kind).items():
             value = thing.state_dict() if kind == "object" else thing
-            outline.things[name] = {"kind": kind, "value": Leaf(outline.encode((name,), value))}
+            plan.things[name] = {"kind": kind, "value": Leaf(plan.encode((name,), value))}
 
 
 def _write(
-    team: Team, shard: Path, outline: Outline, presumed: Sequence[Held]
-) -> list[tuple[Receipt, bytes]]:
-    """Each rank's receipt, and its digest of the copies that are presumed to be equal."""
+    team: Team, shard: Path, plan: SavePlan, presumed: Sequence[WriteItem]
+) -> list[tuple[WriteResult, bytes]]:
+    """Each rank's result, and its digest of the copies that are presumed to be equal."""
     digest = hashlib.blake2b(digest_size=16)
 
     def read_presumed() -> None:
-        for held in presumed:
-            digest.update(repr(fingerprint(held.flat())).encode())
+        for item in presumed:
+            digest.update(repr(fingerprint(item.flat())).encode())
 
-    def write() -> tuple[Receipt, bytes]:
+    def write() -> tuple[WriteResult, bytes]:
         make_folder(shard.parent)
-        pieces = {name: held for name, held in outline.tensors.items() if held.nbytes}
+        pieces = {name: item for name, item in plan.tensors.items() if item.nbytes}
         try:
             with ThreadPoolExecutor(1) as pool:
                 reading = in_background(pool, read_presumed)
-                receipt = write_shard(shard, pieces)
+                result = write_shard(shard, pieces)
             reading.result()
-            return receipt, digest.digest()
+            return result, digest.digest()
         except OSError as error:
             error.filename = error.filename or str(shard)
             raise

@@ -16,11 +16,11 @@ from zlib import crc32
 import torch
 
 from distopt.checkpoint.manifest import damaged, parse_json, size_of, trusting
-from distopt.checkpoint.outline import Held
+from distopt.checkpoint.plan import WriteItem
 from distopt.checkpoint.tensors import BLOCK_BYTES, SAFETENSORS_DTYPES, blocks_of
 
 #: A shard's line in the manifest: its name, its size and the checksum of its header.
-Receipt = dict[str, Any]
+WriteResult = dict[str, Any]
 Layout = Mapping[str, tuple[torch.dtype, Sequence[int]]]
 
 _LENGTH = struct.Struct("<Q")
@@ -85,7 +85,7 @@ def sync(file: BinaryIO) -> None:
     os.fsync(file.fileno())
 
 
-def write_shard(path: Path, pieces: Mapping[str, Held]) -> Receipt:
+def write_shard(path: Path, pieces: Mapping[str, WriteItem]) -> WriteResult:
     layout = widest_first({n: (p.dtype, [len(p.span.elements)]) for n, p in pieces.items()})
     # The header comes first and is known last. Its length is known now.
     sums = {name: [0] * -(-piece.nbytes // BLOCK_BYTES) for name, piece in pieces.items()}
@@ -111,27 +111,27 @@ def write_shard(path: Path, pieces: Mapping[str, Held]) -> Receipt:
     return {"name": path.name, "bytes": size, "header_crc32": f"{crc32(final):08x}"}
 
 
-def check_size(folder: Path, receipt: Receipt) -> None:
-    path = folder / receipt["name"]
-    if (size := size_of(path)) != receipt["bytes"]:
-        raise damaged(path, f"has {size:,} bytes in place of {receipt['bytes']:,}")
+def check_size(folder: Path, result: WriteResult) -> None:
+    path = folder / result["name"]
+    if (size := size_of(path)) != result["bytes"]:
+        raise damaged(path, f"has {size:,} bytes in place of {result['bytes']:,}")
 
 
 class Shard:
     """A shard that is open for reading. Every byte that it gives has passed its checksum."""
 
-    def __init__(self, folder: Path, receipt: Receipt) -> None:
-        check_size(folder, receipt)
-        self.path = folder / receipt["name"]
+    def __init__(self, folder: Path, result: WriteResult) -> None:
+        check_size(folder, result)
+        self.path = folder / result["name"]
         self._file: Any = None
         prefix = self._fill(memoryview(bytearray(_LENGTH.size)), 0)
         self._origin = _LENGTH.size + _LENGTH.unpack(prefix)[0]
-        if self._origin > min(receipt["bytes"], _LENGTH.size + _MAX_HEADER_BYTES):
+        if self._origin > min(result["bytes"], _LENGTH.size + _MAX_HEADER_BYTES):
             self.close()
             raise damaged(self.path, "has a header of an impossible length")
         header = self._fill(memoryview(bytearray(self._origin)), 0)
         self.close()
-        if f"{crc32(header):08x}" != receipt["header_crc32"]:
+        if f"{crc32(header):08x}" != result["header_crc32"]:
             raise damaged(self.path, "fails the checksum of its header")
         self._entries = parse_json(bytes(header[_LENGTH.size :]), self.path)
         with trusting(self.path):

@@ -21,7 +21,7 @@ from distopt.zero.ranges import ShardedState, Span
 from distopt.zero.stage3.dropped import DroppedParameter
 
 
-def plan_optimizer(reader: Reader, things: Things, name: str) -> list[Apply]:
+def plan_optimizer_load(reader: Reader, things: Things, name: str) -> list[Apply]:
     """Raise unless the optimizer can be loaded. Returns the functions that do it."""
     entry, sharded = reader.things[name], things.sharded.get(name)
     members: list[Any] = sharded.members() if sharded else members_of(things.given[name])

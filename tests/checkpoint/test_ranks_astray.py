@@ -70,10 +70,10 @@ def test_ranks_with_folders_of_their_own_publish_nothing():
 @case()
 def test_a_shard_that_shows_late_is_waited_for():
     def write_unseen(path, pieces):
-        receipt = write(path, pieces)
+        result = write(path, pieces)
         hidden = path.rename(path.with_suffix(".unseen"))
         threading.Timer(0.3, hidden.rename, [path]).start()
-        return receipt
+        return result
 
     first, second, write = Run(1).train([0]), Run(3, seed=1), saving.write_shard
     with shared_folder() as folder, pytest.MonkeyPatch.context() as patch:

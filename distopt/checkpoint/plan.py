@@ -1,6 +1,6 @@
-"""What each rank has to save, and how the ranks' outlines become one manifest.
+"""What each rank has to save, and how the ranks' plans become one manifest.
 
-An outline has the shape of the manifest's ``things``. That shape must be the same on every rank,
+A plan has the shape of the manifest's ``things``. That shape must be the same on every rank,
 down to the leaves. A leaf may differ, and is then kept by rank.
 """
 
@@ -17,7 +17,7 @@ from distopt.checkpoint.values import Node, Place, encode, show
 from distopt.comm.side_stream import HOST
 from distopt.zero.ranges import Span
 
-#: Stands for a part of the outline that another rank gives.
+#: Stands for a part of the plan that another rank gives.
 ELSEWHERE = ...
 
 _GLANCE = 1024
@@ -30,12 +30,12 @@ class Leaf:
 
 
 @dataclass
-class Held:
+class WriteItem:
     """Elements of a tensor that this rank has.
 
     Attributes:
         values: The whole tensor, or else just the elements of ``span``, flat.
-        reference: The node that the outline refers to it by.
+        reference: The node that the plan refers to it by.
         is_copy: Whether the other ranks may have the very same, so that one can write for all.
         checksums: Of its blocks, if comparing the copies has yielded them.
         is_glanced_at: Whether only its first elements were compared.
@@ -70,12 +70,12 @@ class Held:
         return entry
 
 
-class Outline:
+class SavePlan:
     """This rank's things, and the tensors in them by name. It holds views, and copies nothing."""
 
     def __init__(self) -> None:
         self.things: dict[str, Any] = {}
-        self.tensors: dict[str, Held] = {}
+        self.tensors: dict[str, WriteItem] = {}
 
     def add(
         self, place: Place, tensor: Tensor, *, span: Span | None = None, is_copy: bool = True
@@ -95,7 +95,7 @@ class Outline:
         name = "/" + "/".join(str(key).translate(_ESCAPES) for key in place)
         while name in self.tensors:
             name += "'"
-        self.tensors[name] = Held(span or Span.of(values), values, {"tensor": name}, is_copy)
+        self.tensors[name] = WriteItem(span or Span.of(values), values, {"tensor": name}, is_copy)
         return self.tensors[name].reference
 
     def encode(self, place: Place, value: Any, *, is_copy: bool = True) -> Node:
@@ -107,32 +107,32 @@ class Outline:
         With ``glance``, the start of a large tensor on the host stands for all of it.
         """
         found: dict[str, tuple[int, object]] = {}
-        for name, held in self.tensors.items():
-            if held.is_copy:
-                on_host = held.values.device == HOST
-                held.is_glanced_at = compare and glance and on_host and held.nbytes > BLOCK_BYTES
-                stop = _GLANCE if held.is_glanced_at else None
-                sums = fingerprint(held.flat()[:stop]) if compare else None
-                held.checksums = sums if on_host and not held.is_glanced_at else None
-                found[name] = held.nbytes, (held.describe(), sums)
+        for name, item in self.tensors.items():
+            if item.is_copy:
+                on_host = item.values.device == HOST
+                item.is_glanced_at = compare and glance and on_host and item.nbytes > BLOCK_BYTES
+                stop = _GLANCE if item.is_glanced_at else None
+                sums = fingerprint(item.flat()[:stop]) if compare else None
+                item.checksums = sums if on_host and not item.is_glanced_at else None
+                found[name] = item.nbytes, (item.describe(), sums)
         return found
 
-    def presumed_equal(self, writers: Mapping[str, int]) -> list[Held]:
+    def presumed_equal(self, writers: Mapping[str, int]) -> list[WriteItem]:
         """The copies that one rank is to write for all, after only a glance."""
         return [self.tensors[name] for name in writers if self.tensors[name].is_glanced_at]
 
     def keep_share(self, rank: int, writers: Mapping[str, int]) -> None:
         """Drop the copies that another rank writes, and give those that differ their own names."""
         kept = {}
-        for name, held in self.tensors.items():
-            if held.is_copy and name not in writers:
-                held.reference["tensor"] = f"{name}@{rank}"
-            if not held.is_copy or writers.get(name, rank) == rank:
-                kept[held.reference["tensor"]] = held
+        for name, item in self.tensors.items():
+            if item.is_copy and name not in writers:
+                item.reference["tensor"] = f"{name}@{rank}"
+            if not item.is_copy or writers.get(name, rank) == rank:
+                kept[item.reference["tensor"]] = item
         self.tensors = kept
 
     def pieces(self) -> dict[str, tuple[dict[str, Any], range]]:
-        return {name: (held.describe(), held.span.elements) for name, held in self.tensors.items()}
+        return {name: (item.describe(), item.span.elements) for name, item in self.tensors.items()}
 
 
 def choose_writers(copies: Sequence[Mapping[str, tuple[int, object]]]) -> dict[str, int]:
@@ -168,7 +168,7 @@ def join_pieces(by_rank: Sequence[Mapping[str, tuple[dict[str, Any], range]]]) -
 
 
 def merge(by_rank: Sequence[Any], place: Place = ()) -> Any:
-    """One outline from those of all ranks."""
+    """One plan from those of all ranks."""
     given = [each for each in by_rank if each is not ELSEWHERE]
     first = given[0]
     if all(isinstance(each, Leaf) for each in given):
