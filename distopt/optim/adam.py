@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from distopt.optim.base import Cohort, ShardableOptimizer, rate_for
+from distopt.optim.base import ShardableOptimizer, TensorGroup, rate_for
 from distopt.optim.checks import Group, check_moments
 from distopt.optim.kernels.interface import AdamRule, Batch
 
@@ -82,21 +82,21 @@ class Adam(ShardableOptimizer):
     def _state_names(self, group: Group) -> Sequence[str]:
         return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
-    def _update(self, work: Sequence[tuple[Cohort, Batch]]) -> None:
-        for cohort, batch in work:
-            group = cohort.group
+    def _update(self, work: Sequence[tuple[TensorGroup, Batch]]) -> None:
+        for tensors, batch in work:
+            group = tensors.group
             rule = AdamRule(
                 lr=rate_for(group, batch.weights[0]),
                 beta1=float(group["betas"][0]),
                 beta2=float(group["betas"][1]),
                 eps=float(group["eps"]),
                 weight_decay=float(group["weight_decay"]),
-                step=self._count_step(cohort),
+                step=self._count_step(tensors),
                 decoupled=bool(group["decoupled_weight_decay"]),
                 amsgrad=bool(group["amsgrad"]),
                 maximize=bool(group["maximize"]),
             )
-            cohort.kernels.adam(batch, rule)
+            tensors.kernels.adam(batch, rule)
 
 
 class AdamW(Adam):

@@ -27,11 +27,11 @@ _GRADIENT, _LAYOUT, _DEVICE, _DTYPE = map(attrgetter, ("grad", "layout", "device
 
 
 @dataclass(frozen=True)
-class Cohort:
-    """Parameters that one kernel call can step: they share a group, device, dtype and age.
+class TensorGroup:
+    """Parameters that one kernel call can step: alike in group, device, dtype and step count.
 
     Attributes:
-        age: How many steps they have taken. None if they have no state. SGD's is at most 1.
+        step_count: The steps they have taken. None if they have no state. SGD's is at most 1.
         rows: Their places among all the parameters that have a gradient.
         states: Each one's entry in ``optimizer.state``, or a new dict.
         columns: The tensors of each kind of state. Empty if they have none.
@@ -39,7 +39,7 @@ class Cohort:
 
     group: Group
     kernels: Kernels
-    age: float | None
+    step_count: float | None
     rows: Sequence[int]
     weights: Sequence[Tensor]
     gradients: Sequence[Tensor]
@@ -77,7 +77,7 @@ class ShardableOptimizer(Optimizer, ABC):
         super().__setstate__(state)
         for group in self.param_groups:
             for param in group["params"]:
-                _settle(self.state.get(param, {}), param, group)
+                _place_loaded_state(self.state.get(param, {}), param, group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -95,15 +95,15 @@ class ShardableOptimizer(Optimizer, ABC):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            cohorts: list[Cohort] = []
+            tensor_groups: list[TensorGroup] = []
             count = 0
             for group in self.param_groups:
                 self._check_group(group)
-                found = self._cohorts(group, count)
-                count += sum(len(cohort.rows) for cohort in found)
-                cohorts += found
+                found = self._tensor_groups(group, count)
+                count += sum(len(tensors.rows) for tensors in found)
+                tensor_groups += found
             # Nothing has changed so far, and nothing is refused from here on.
-            self._update([(cohort, self._batch(cohort)) for cohort in cohorts])
+            self._update([(tensors, self._batch(tensors)) for tensors in tensor_groups])
         return loss
 
     @abstractmethod
@@ -111,7 +111,7 @@ class ShardableOptimizer(Optimizer, ABC):
         """The elementwise states, in the order that the kernels take them."""
 
     @abstractmethod
-    def _update(self, work: Sequence[tuple[Cohort, Batch]]) -> None: ...
+    def _update(self, work: Sequence[tuple[TensorGroup, Batch]]) -> None: ...
 
     def _check_group(self, group: Group) -> None:
         check_path(type(self).__name__, group)
@@ -124,29 +124,29 @@ class ShardableOptimizer(Optimizer, ABC):
             "make the embedding with sparse=False."
         )
 
-    def _age(self, state: State) -> float | None:
+    def _step_count(self, state: State) -> float | None:
         step = state["step"]
         if not (isinstance(step, Tensor) and step.is_cpu):
             step = state["step"] = _on_host(step)
         return step.item()
 
-    def _new_state(self, cohort: Cohort, weight: Tensor, gradient: Tensor) -> State:
-        moments = {name: torch.zeros_like(weight) for name in self._state_names(cohort.group)}
+    def _new_state(self, tensors: TensorGroup, weight: Tensor, gradient: Tensor) -> State:
+        moments = {name: torch.zeros_like(weight) for name in self._state_names(tensors.group)}
         return {"step": _on_host(0), **moments}
 
-    def _count_step(self, cohort: Cohort) -> float:
-        """Add 1 to the cohort's step counts, and return the result."""
-        torch._foreach_add_([state["step"] for state in cohort.states], _on_host(1), alpha=1)
-        return (cohort.age or 0) + 1
+    def _count_step(self, tensors: TensorGroup) -> float:
+        """Add 1 to the tensors' step counts, and return the result."""
+        torch._foreach_add_([state["step"] for state in tensors.states], _on_host(1), alpha=1)
+        return (tensors.step_count or 0) + 1
 
-    def _cohorts(self, group: Group, row: int) -> list[Cohort]:
+    def _tensor_groups(self, group: Group, row: int) -> list[TensorGroup]:
         # Column by column, since a loop in Python would take longer than stepping small tensors.
         weights = [param for param in group["params"] if param.grad is not None]
         gradients = list(map(_GRADIENT, weights))
         states = [self.state.get(param, {}) for param in weights]
         copies = list(map(self._terms.copies.get, map(id, weights)))
         traits: tuple[list[Any], ...] = (
-            [self._age(state) if state else None for state in states],
+            [self._step_count(state) if state else None for state in states],
             list(map(_LAYOUT, gradients)),
             list(map(_DEVICE, weights)),
             list(map(_DTYPE, weights)),
@@ -154,18 +154,18 @@ class ShardableOptimizer(Optimizer, ABC):
         )
         columns = (range(row, row + len(weights)), weights, gradients, copies, states)
         if weights and all(each.count(each[0]) == len(each) for each in traits):
-            return [self._cohort(group, traits[0][0], traits[1][0], *columns)]
+            return [self._tensor_group(group, traits[0][0], traits[1][0], *columns)]
         members = defaultdict(list)
         for key, member in zip(zip(*traits, strict=True), zip(*columns, strict=True), strict=True):
             members[key].append(member)
         return [
-            self._cohort(group, key[0], key[1], *zip(*rows, strict=True))
+            self._tensor_group(group, key[0], key[1], *zip(*rows, strict=True))
             for key, rows in members.items()
         ]
 
-    def _cohort(
-        self, group: Group, age: float | None, layout: torch.layout, *members: Sequence[Any]
-    ) -> Cohort:
+    def _tensor_group(
+        self, group: Group, step_count: float | None, layout: torch.layout, *members: Sequence[Any]
+    ) -> TensorGroup:
         rows, weights, gradients, copies, states = members
         first, shapes = weights[0], Shapes(weights)
         if layout != torch.strided:
@@ -183,7 +183,7 @@ class ShardableOptimizer(Optimizer, ABC):
             if has_copies:
                 shapes.check("16-bit copy", copies, copies[0].dtype)
         columns = []
-        for name in () if age is None else self._state_names(group):
+        for name in () if step_count is None else self._state_names(group):
             try:
                 columns.append(list(map(itemgetter(name), states)))
             except KeyError:
@@ -193,16 +193,18 @@ class ShardableOptimizer(Optimizer, ABC):
                 ) from None
             shapes.check(f"state {name!r}", columns[-1], first.dtype)
         used_copies = copies if has_copies else None
-        return Cohort(group, kernels, age, rows, weights, gradients, used_copies, states, columns)
+        return TensorGroup(
+            group, kernels, step_count, rows, weights, gradients, used_copies, states, columns
+        )
 
-    def _batch(self, cohort: Cohort) -> Batch:
+    def _batch(self, tensors: TensorGroup) -> Batch:
         """Creates the state that is missing."""
-        weights, gradients, columns = cohort.weights, cohort.gradients, cohort.columns
-        if cohort.age is None and (names := self._state_names(cohort.group)):
-            for weight, gradient, state in zip(weights, gradients, cohort.states, strict=True):
-                state.update(self._new_state(cohort, weight, gradient))
+        weights, gradients, columns = tensors.weights, tensors.gradients, tensors.columns
+        if tensors.step_count is None and (names := self._state_names(tensors.group)):
+            for weight, gradient, state in zip(weights, gradients, tensors.states, strict=True):
+                state.update(self._new_state(tensors, weight, gradient))
                 self.state[weight] = state
-            columns = [[state[name] for state in cohort.states] for name in names]
+            columns = [[state[name] for state in tensors.states] for name in names]
         if weights[0].is_complex() and not gradients[0].is_sparse:
             gradients = [gradient.resolve_conj() for gradient in gradients]
             weights, gradients, *columns = (
@@ -211,7 +213,7 @@ class ShardableOptimizer(Optimizer, ABC):
         factor = self._terms.gradient_factor
         if factor is not None:
             factor = _beside(factor, weights[0])
-        return Batch(weights, gradients, columns, cohort.copies, factor)
+        return Batch(weights, gradients, columns, tensors.copies, factor)
 
 
 def rate_for(group: Group, weight: Tensor) -> float | Tensor:
@@ -232,7 +234,7 @@ def _on_host(step: float | Tensor) -> Tensor:
     return torch.tensor(float(step), dtype=torch.float32, device="cpu")
 
 
-def _settle(state: State, param: Tensor, group: Group) -> None:
+def _place_loaded_state(state: State, param: Tensor, group: Group) -> None:
     """Put loaded state where, and how, a first step would have made it."""
     for key, value in state.items():
         if key == "step":

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from distopt.optim.base import Cohort, ShardableOptimizer, rate_for
+from distopt.optim.base import ShardableOptimizer, TensorGroup, rate_for
 from distopt.optim.checks import Group, check_moments, check_number
 from distopt.optim.kernels.interface import Batch, LambRule
 from distopt.optim.kernels.rows import join_rows, take_rows
@@ -94,20 +94,20 @@ class Lamb(ShardableOptimizer):
     def _state_names(self, group: Group) -> Sequence[str]:
         return ("exp_avg", "exp_avg_sq")
 
-    def _update(self, work: Sequence[tuple[Cohort, Batch]]) -> None:
-        rules = [_rule(cohort.group, self._count_step(cohort)) for cohort, _ in work]
+    def _update(self, work: Sequence[tuple[TensorGroup, Batch]]) -> None:
+        rules = [_rule(tensors.group, self._count_step(tensors)) for tensors, _ in work]
         parts = [
-            (cohort.rows, cohort.kernels.lamb_moments(batch, rule))
-            for (cohort, batch), (rule, _) in zip(work, rules, strict=True)
+            (tensors.rows, tensors.kernels.lamb_moments(batch, rule))
+            for (tensors, batch), (rule, _) in zip(work, rules, strict=True)
         ]
-        for (cohort, batch), (rule, correction), sums in zip(
+        for (tensors, batch), (rule, correction), sums in zip(
             work, rules, self._over_shards(parts), strict=True
         ):
             weight_norms, direction_norms = sums.sqrt().unbind(1)
-            ratios = (weight_norms / direction_norms).clamp(*_bounds(cohort.group))
+            ratios = (weight_norms / direction_norms).clamp(*_bounds(tensors.group))
             ratios = torch.where((weight_norms == 0) | (direction_norms == 0), 1.0, ratios)
-            sizes = ratios * correction * rate_for(cohort.group, batch.weights[0])
-            cohort.kernels.lamb_apply(batch, rule, sizes)
+            sizes = ratios * correction * rate_for(tensors.group, batch.weights[0])
+            tensors.kernels.lamb_apply(batch, rule, sizes)
 
     def _over_shards(self, parts: Sequence[tuple[Sequence[int], Tensor]]) -> list[Tensor]:
         """The sums of whole tensors, from those of this rank's pieces, in one collective."""

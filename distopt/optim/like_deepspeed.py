@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim.optimizer import ParamsT
 
 from distopt.optim.adam import Adam
-from distopt.optim.base import Cohort
+from distopt.optim.base import TensorGroup
 from distopt.optim.lamb import Lamb
 
 
@@ -55,10 +55,10 @@ class FusedAdam(Adam):
         for group in self.param_groups:
             group.setdefault("bias_correction", bias_correction)
 
-    def _count_step(self, cohort: Cohort) -> float:
-        step = super()._count_step(cohort)
+    def _count_step(self, tensors: TensorGroup) -> float:
+        step = super()._count_step(tensors)
         # The kernels use the count only in 1 - beta**step, which this makes 1.
-        return step if cohort.group["bias_correction"] else math.inf
+        return step if tensors.group["bias_correction"] else math.inf
 
 
 class DeepSpeedCPUAdam(FusedAdam):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from distopt.optim.base import Cohort, ShardableOptimizer, State, rate_for
+from distopt.optim.base import ShardableOptimizer, State, TensorGroup, rate_for
 from distopt.optim.checks import Group, check_number
 from distopt.optim.kernels.interface import Batch, SgdRule
 
@@ -87,23 +87,23 @@ class SGD(ShardableOptimizer):
     def _state_names(self, group: Group) -> Sequence[str]:
         return (_BUFFER,) if group["momentum"] else ()
 
-    def _age(self, state: State) -> float | None:
+    def _step_count(self, state: State) -> float | None:
         return None if state.get(_BUFFER) is None else 1
 
-    def _new_state(self, cohort: Cohort, weight: Tensor, gradient: Tensor) -> State:
+    def _new_state(self, tensors: TensorGroup, weight: Tensor, gradient: Tensor) -> State:
         return {_BUFFER: torch.zeros_like(gradient if gradient.is_sparse else weight)}
 
-    def _batch(self, cohort: Cohort) -> Batch:
-        if cohort.gradients[0].layout == torch.strided:
+    def _batch(self, tensors: TensorGroup) -> Batch:
+        if tensors.gradients[0].layout == torch.strided:
             # Sparse gradients leave a sparse buffer, which can't take a dense one.
-            for buffers in cohort.columns:
+            for buffers in tensors.columns:
                 for index in [i for i, buffer in enumerate(buffers) if buffer.is_sparse]:
-                    buffers[index] = cohort.states[index][_BUFFER] = buffers[index].to_dense()
-        return super()._batch(cohort)
+                    buffers[index] = tensors.states[index][_BUFFER] = buffers[index].to_dense()
+        return super()._batch(tensors)
 
-    def _update(self, work: Sequence[tuple[Cohort, Batch]]) -> None:
-        for cohort, batch in work:
-            group = cohort.group
+    def _update(self, work: Sequence[tuple[TensorGroup, Batch]]) -> None:
+        for tensors, batch in work:
+            group = tensors.group
             rule = SgdRule(
                 lr=rate_for(group, batch.weights[0]),
                 momentum=float(group["momentum"]),
@@ -111,6 +111,6 @@ class SGD(ShardableOptimizer):
                 weight_decay=float(group["weight_decay"]),
                 nesterov=bool(group["nesterov"]),
                 maximize=bool(group["maximize"]),
-                first=cohort.age is None,
+                first=tensors.step_count is None,
             )
-            cohort.kernels.sgd(batch, rule)
+            tensors.kernels.sgd(batch, rule)

@@ -91,7 +91,7 @@ def test_awkward_parameters_follow_a_float64_for_loop(device, name):
             ours.step()
             theirs.step()
 
-    # One launch for each age, where the age matters.
+    # One launch for each step count, where that matters.
     lamb = ["lamb_moments", "add_up_blocks"] * 2 + ["lamb_apply"] * 2
     assert launched == {"AdamW": ["adam"] * 2, "SGD": ["sgd"], "Lamb": lamb}[name]
     for weight, twin in zip(weights, exact, strict=True):
