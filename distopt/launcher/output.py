@@ -31,7 +31,7 @@ def _descriptor_path(folder: Path, rank: int, descriptor: int) -> Path:
 
 
 def capture_output(folder: Path, rank: int) -> None:
-    """In a rank: send everything that it prints to the files that ``Relay`` reads."""
+    """In a rank: send everything that it prints to the files that ``OutputForwarder`` reads."""
     for descriptor, name in STREAMS.items():
         file = os.open(_descriptor_path(folder, rank, descriptor), APPEND)
         os.dup2(file, descriptor)
@@ -85,7 +85,7 @@ class _Lines:
         return self.feed(b"\n") if self._unfinished else ""
 
 
-class Relay:
+class OutputForwarder:
     """In the caller: copies the ranks' new output to ``sys.stdout`` and ``sys.stderr``."""
 
     def __init__(self, folder: Path, world_size: int, before_printing: Callable[[], None]) -> None:

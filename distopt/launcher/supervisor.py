@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from distopt.launcher.displays import open_display
 from distopt.launcher.failure import WorkerError, explain_failure, explain_timeout, is_cause
 from distopt.launcher.messages import Exited, Outcome, Returned, Setup, Started
-from distopt.launcher.output import Relay
+from distopt.launcher.output import OutputForwarder
 from distopt.launcher.processes import Inbox, RankProcess
 from distopt.launcher.progress import Update
 from distopt.launcher.stacks import read_stack
@@ -45,13 +45,15 @@ class Supervisor:
         self._release_at: dict[int, float] = {}
         self._exit_by: dict[int, float] = {}
         self._display = open_display()
-        self._relay = Relay(self._folder, len(setups), before_printing=self._display.make_room)
+        self._output = OutputForwarder(
+            self._folder, len(setups), before_printing=self._display.make_room
+        )
 
     def run(self, call: bytes) -> list[bytes]:
         """Run the pickled call on every rank, and return the pickled results."""
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(self._display.close)
-            cleanup.callback(self._relay.close)
+            cleanup.callback(self._output.close)
             cleanup.callback(self._stop)
             for setup in self._setups:
                 self._processes.append(RankProcess(setup, call, self._inbox))
@@ -84,7 +86,7 @@ class Supervisor:
         for rank, code in enumerate(codes):
             if code is not None:
                 self._outcomes.setdefault(rank, Exited(code))
-        self._relay.forward()
+        self._output.forward()
         self._display.refresh()
 
     def _receive(self, rank: int, message: Started | Update | Outcome) -> None:

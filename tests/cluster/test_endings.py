@@ -15,7 +15,7 @@ import pytest
 
 from distopt.launcher.cluster import guard
 from distopt.launcher.cluster.hosts import Host
-from distopt.launcher.cluster.relay import Relay
+from distopt.launcher.cluster.output import LineMerger
 from distopt.launcher.cluster.running import HostError, run_orders
 from distopt.launcher.cluster.ssh import Ssh
 from tests.cluster.support import hostfile, meeting_here
@@ -173,15 +173,15 @@ def test_a_reader_that_has_left_ends_the_job(monkeypatch):
 def test_two_hosts_never_share_a_line():
     target, writers = io.BytesIO(), []
     with contextlib.ExitStack() as cleanup:
-        relay = cleanup.enter_context(contextlib.closing(Relay()))
+        merger = cleanup.enter_context(contextlib.closing(LineMerger()))
         for prefix in ("a: ", "b: "):
             reader, writer = os.pipe()
-            relay.add(cleanup.enter_context(open(reader, "rb")), target, prefix)
+            merger.add(cleanup.enter_context(open(reader, "rb")), target, prefix)
             writers.append(writer)
         for host, data in [(0, b"one "), (1, b"10%\r20"), (0, b"line\nlast"), (1, b"%\n")]:
             os.write(writers[host], data)
-            assert relay.pump(PATIENCE)
+            assert merger.pump(PATIENCE)
         for writer in writers:
             os.close(writer)
-        assert relay.pump(PATIENCE)
+        assert merger.pump(PATIENCE)
     assert target.getvalue() == b"b: 10%\ra: one line\nb: 20%\na: last\n"

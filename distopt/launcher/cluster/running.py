@@ -16,7 +16,7 @@ from typing import IO
 
 from distopt.launcher.cluster import guard
 from distopt.launcher.cluster.hosts import Host
-from distopt.launcher.cluster.relay import Relay
+from distopt.launcher.cluster.output import LineMerger
 from distopt.launcher.cluster.ssh import Ssh
 
 _POLL_SECONDS = 0.05
@@ -41,17 +41,17 @@ def run_orders(orders: Mapping[Host, guard.Order], ssh: Ssh | None) -> None:
     """Carry out each host's order: through ``ssh``, or on this machine if that is ``None``."""
     started: list[_Started] = []
     with contextlib.ExitStack() as cleanup:
-        relay = cleanup.enter_context(contextlib.closing(Relay()))
+        merger = cleanup.enter_context(contextlib.closing(LineMerger()))
         cleanup.callback(_release, started)
-        cleanup.callback(_stop, started, relay)
+        cleanup.callback(_stop, started, merger)
         for host in orders:
-            started.append(_start_there(host, ssh, relay) if ssh else _start_here(host))
+            started.append(_start_there(host, ssh, merger) if ssh else _start_here(host))
         for each in started:
             # If ssh has failed already, its status tells.
             with contextlib.suppress(BrokenPipeError):
                 each.lifeline.write(orders[each.host].encode())
                 each.lifeline.flush()
-        failed = _first_failure(started, relay)
+        failed = _first_failure(started, merger)
     if failed:
         raise HostError(_explain(failed, over_ssh=ssh is not None))
 
@@ -68,7 +68,7 @@ def _start_here(host: Host) -> _Started:
     return _Started(host, process, os.fdopen(writer, "wb"))
 
 
-def _start_there(host: Host, ssh: Ssh, relay: Relay) -> _Started:
+def _start_there(host: Host, ssh: Ssh, merger: LineMerger) -> _Started:
     # In a session of its own, ssh outlives Ctrl-C, and can tell us when the ranks have ended.
     process = subprocess.Popen(
         ssh.command(host, shlex.join(_guard_command(0))),
@@ -78,14 +78,14 @@ def _start_there(host: Host, ssh: Ssh, relay: Relay) -> _Started:
         start_new_session=True,
     )
     assert process.stdin and process.stdout and process.stderr
-    relay.add(process.stdout, sys.stdout.buffer)
-    relay.add(process.stderr, sys.stderr.buffer, f"{host.name}: ")
+    merger.add(process.stdout, sys.stdout.buffer)
+    merger.add(process.stderr, sys.stderr.buffer, f"{host.name}: ")
     return _Started(host, process, process.stdin)
 
 
-def _first_failure(started: list[_Started], relay: Relay) -> _Started | None:
+def _first_failure(started: list[_Started], merger: LineMerger) -> _Started | None:
     while True:
-        relay.pump(_POLL_SECONDS)
+        merger.pump(_POLL_SECONDS)
         statuses = [each.process.poll() for each in started]
         for each, status in zip(started, statuses, strict=True):
             if status:
@@ -94,7 +94,7 @@ def _first_failure(started: list[_Started], relay: Relay) -> _Started | None:
             return None
 
 
-def _stop(started: list[_Started], relay: Relay) -> None:
+def _stop(started: list[_Started], merger: LineMerger) -> None:
     """Ask every host to stop, and pass on the ranks' last words until they have."""
     for each in started:
         with contextlib.suppress(BrokenPipeError):
@@ -105,8 +105,8 @@ def _stop(started: list[_Started], relay: Relay) -> None:
             print(f"No word from {', '.join(left)}. Ranks may still run there.", file=sys.stderr)
             return
         with contextlib.suppress(BrokenPipeError):
-            relay.pump(_POLL_SECONDS)
-    while relay.pump(0):
+            merger.pump(_POLL_SECONDS)
+    while merger.pump(0):
         pass
 
 

@@ -26,7 +26,7 @@ class _Stream:
         self.target.flush()
 
 
-class Relay:
+class LineMerger:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
 
