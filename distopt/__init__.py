@@ -11,8 +11,7 @@ from distopt.comm.world import device, init, rank, world_size
 from distopt.engine import config_class, schedules
 from distopt.engine.engine import Engine
 from distopt.engine.initializing import initialize
-from distopt.engine.loader import DataLoader
-from distopt.engine.repeating import RepeatingLoader
+from distopt.engine.loader import DataLoader, RepeatingLoader
 from distopt.engine.timers import Timers
 from distopt.launcher.failure import WorkerError
 from distopt.launcher.launching import launch

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
 from distopt.engine import schedules
-from distopt.engine.spelling import nearest
+from distopt.engine.checks import nearest
 from distopt.optim.like_deepspeed import FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
 from distopt.zero.front import Front

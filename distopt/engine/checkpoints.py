@@ -1,23 +1,31 @@
-"""An engine's checkpoint: which things go into ``distopt.save``, and which come back."""
+"""An engine's checkpoints: what goes into ``distopt.save`` and comes back, and in which folder.
+
+There is a folder for each tag, and in it one for each part of a model that is split.
+"""
 
 import secrets
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from distopt import checkpoint
 from distopt.checkpoint import manifest
-from distopt.checkpoint.latest import LATEST, read_latest, write_latest
+from distopt.checkpoint.folder import replacing
+from distopt.checkpoint.latest import LATEST, checked_name, read_latest, write_latest
 from distopt.checkpoint.overlap import Overlap
-from distopt.checkpoint.things import as_path
+from distopt.checkpoint.tensors import identity_of
+from distopt.checkpoint.things import as_path, plain_key
 from distopt.comm.agreement import Topic
-from distopt.engine import tags
+from distopt.comm.side_stream import HOST
 from distopt.engine.groups import Groups
+from distopt.engine.loader import DataLoader
+from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.team import WholeJob
-
-if TYPE_CHECKING:
-    from distopt.engine.engine import Engine
 
 _ARGUMENTS = Topic("their arguments", "Pass the same on every rank. A time in a tag can differ.")
 _PARTS = Topic(
@@ -33,6 +41,22 @@ _HOW_TO_LOAD_LESS = (
 )
 
 
+class Trainer(Protocol):
+    """What a checkpoint reads and sets in an ``Engine``."""
+
+    module: nn.Module
+    optimizer: EngineOptimizer | None
+    lr_scheduler: Any
+    training_dataloader: DataLoader | None
+    micro_steps: int
+
+    def get_lr(self) -> list[float]: ...
+
+    def gradient_accumulation_steps(self) -> int: ...
+
+    def zero_grad(self) -> None: ...
+
+
 class Wanted(NamedTuple):
     """What a load is to bring back, and whether the model's keys must all match."""
 
@@ -43,7 +67,7 @@ class Wanted(NamedTuple):
 
 
 def save(
-    engine: "Engine",
+    engine: Trainer,
     groups: Groups,
     save_dir: object,
     tag: object,
@@ -53,7 +77,7 @@ def save(
 ) -> None:
     """Collective. ``latest`` changes only when every part of the model is saved."""
     team = WholeJob("save_checkpoint()")
-    folder, name = team.each("", lambda: (as_path("save_dir", save_dir), tags.checked_tag(tag)))
+    folder, name = team.each("", lambda: (as_path("save_dir", save_dir), _checked_tag(tag)))
     team.compare("its arguments", {_ARGUMENTS: {"tag": name, "save_latest": save_latest}})
     _warn_of_what_is_lost(engine)
     things = {
@@ -63,7 +87,7 @@ def save(
         "save_id": team.first("naming", lambda: secrets.token_hex(8)),
         **_client_things(team, client_state),
     }
-    part = tags.folder_of_part(folder / name, groups)
+    part = _folder_of_part(folder / name, groups)
     team.each(
         "saving", lambda: checkpoint.save(part, things, frozen=frozen, process_group=groups.data)
     )
@@ -72,19 +96,19 @@ def save(
 
 
 def load(
-    engine: "Engine", groups: Groups, load_dir: object, tag: object, wanted: Wanted
+    engine: Trainer, groups: Groups, load_dir: object, tag: object, wanted: Wanted
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
     """Collective."""
     team = WholeJob("load_checkpoint()")
     folder = team.each("", lambda: as_path("load_dir", load_dir))
-    given = team.each("its tag", lambda: None if tag is None else tags.checked_tag(tag))
+    given = team.each("its tag", lambda: None if tag is None else _checked_tag(tag))
     team.compare("its arguments", {_ARGUMENTS: {"tag": given, **wanted._asdict()}})
     if (name := team.first("looking", lambda: _find(folder, given, groups))) is None:
         lacking = f"no file {LATEST!r}" if given is None else f"no checkpoint {given!r}"
         warnings.warn(f"Nothing is loaded: {str(folder)!r} has {lacking}.", stacklevel=3)
         return None, None
 
-    part = tags.folder_of_part(folder / name, groups)
+    part = _folder_of_part(folder / name, groups)
     saved = team.each("opening", lambda: manifest.read(part)["things"])
     team.compare("its parts", {_PARTS: saved.get("save_id")})
     things, rates = _things_to_load(engine, wanted, saved), engine.get_lr()
@@ -105,7 +129,64 @@ def load(
     return str(folder / name), dict(v for key, v in values.items() if key.startswith(_CLIENT))
 
 
-def _resumable(engine: "Engine") -> dict[str, Any]:
+def save_weights(
+    model: nn.Module, groups: Groups, folder: object, name: object, frozen: bool
+) -> None:
+    """The state dict as one file. Collective: when it returns, every rank can see the file."""
+    team = WholeJob("save_16bit_model()")
+
+    def find_file() -> Path:
+        part = _folder_of_part(as_path("save_dir", folder), groups)
+        return part / checked_name("save_filename", name)
+
+    file = team.each("", find_file)
+    state = model.state_dict()
+
+    def write() -> None:
+        if groups.data is None or groups.data.rank() == 0:
+            own = _with_own_storage(model, state, frozen)
+            save = _save_safetensors if file.suffix == ".safetensors" else torch.save
+            with replacing(file) as draft:
+                save(own, draft)
+
+    team.each("writing", write)
+
+
+def _checked_tag(tag: object) -> str:
+    text = checked_name("tag", tag)
+    if PurePath(text).parts[0].lower() == LATEST:
+        raise ValueError(
+            f"tag is {text!r}, the name of the file that holds the newest tag. Pick another, or "
+            "to load the newest, pass none."
+        )
+    return text
+
+
+def _folder_of_part(folder: Path, groups: Groups) -> Path:
+    """Where the ranks with this part of the model keep it."""
+    return folder if groups.model is None else folder / f"mp_rank_{groups.model.rank():02d}"
+
+
+def _holds_checkpoint(folder: Path, groups: Groups) -> bool:
+    """Raises for one that we can't load, which must not pass for none: a job would start afresh."""
+    parts = sum((part / manifest.NAME).exists() for part in folder.glob("mp_rank_*"))
+    is_whole = (folder / manifest.NAME).exists()
+    if (is_whole and groups.model is None) or (parts == groups.model_size > 1):
+        return True
+    if is_whole or parts:
+        raise ValueError(
+            f"The checkpoint in {str(folder)!r} has a model in {parts or 1} parts, and this job in "
+            f"{groups.model_size}. Use an mpu that splits it as it was saved."
+        )
+    if any(folder.glob("*_model_states.pt")):
+        raise ValueError(
+            f"DeepSpeed wrote {str(folder)!r}, in a format that distopt doesn't read. Take the "
+            "weights out with its zero_to_fp32.py, and load them before initialize()."
+        )
+    return False
+
+
+def _resumable(engine: Trainer) -> dict[str, Any]:
     things = {
         "optimizer": engine.optimizer,
         "scheduler": engine.lr_scheduler,
@@ -132,7 +213,7 @@ def _client_things(team: WholeJob, client_state: object) -> dict[str, tuple[Any,
     return mine
 
 
-def _warn_of_what_is_lost(engine: "Engine") -> None:
+def _warn_of_what_is_lost(engine: Trainer) -> None:
     if engine.lr_scheduler is not None and "scheduler" not in _resumable(engine):
         warnings.warn(
             "The scheduler has no state_dict(), so a resumed run starts it afresh. Give it one, "
@@ -149,7 +230,7 @@ def _warn_of_what_is_lost(engine: "Engine") -> None:
 
 def _find(folder: Path, tag: str | None, groups: Groups) -> str | None:
     name = read_latest(folder) if tag is None else tag
-    if name is None or tags.holds_checkpoint(folder / name, groups):
+    if name is None or _holds_checkpoint(folder / name, groups):
         return name
     if tag is None:
         raise FileNotFoundError(
@@ -159,7 +240,7 @@ def _find(folder: Path, tag: str | None, groups: Groups) -> str | None:
     return None
 
 
-def _things_to_load(engine: "Engine", wanted: Wanted, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _things_to_load(engine: Trainer, wanted: Wanted, saved: Mapping[str, Any]) -> dict[str, Any]:
     is_wanted = {
         "optimizer": wanted.optimizer,
         "scheduler": wanted.scheduler,
@@ -172,7 +253,7 @@ def _things_to_load(engine: "Engine", wanted: Wanted, saved: Mapping[str, Any]) 
     return {"model": Overlap(engine.module, saved["model"]), **things}
 
 
-def _follow_schedule(engine: "Engine", loaded: Mapping[str, Any], rates: list[float]) -> None:
+def _follow_schedule(engine: Trainer, loaded: Mapping[str, Any], rates: list[float]) -> None:
     """The optimizer holds the rates and the scheduler decides them, also if only one was loaded."""
     scheduler, optimizer = engine.lr_scheduler, engine.optimizer
     if scheduler is None or optimizer is None or ("scheduler" in loaded) == ("optimizer" in loaded):
@@ -181,3 +262,29 @@ def _follow_schedule(engine: "Engine", loaded: Mapping[str, Any], rates: list[fl
         rates = scheduler.get_last_lr() if hasattr(scheduler, "get_last_lr") else []
     for group, rate in zip(optimizer.param_groups, rates, strict=False):
         group["lr"] = rate
+
+
+def _with_own_storage(model: nn.Module, state: dict[str, Any], frozen: bool) -> dict[str, Any]:
+    """A weight is a view of a bucket, all of which ``torch.save`` would write."""
+    params = dict(model.named_parameters(remove_duplicate=False))
+    copies: dict[object, Tensor] = {}
+    own = {}
+    for key, value in state.items():
+        if not frozen and key in params and not params[key].requires_grad:
+            continue
+        if isinstance(value, Tensor):
+            identity = identity_of(value)
+            if identity not in copies:
+                is_view = value.layout == torch.strided and (
+                    value.untyped_storage().nbytes() != value.nbytes
+                )
+                copies[identity] = value.to(HOST, copy=is_view)
+            value = copies[identity]
+        own[plain_key(model, key)] = value
+    return own
+
+
+def _save_safetensors(state: dict[str, Any], file: Path) -> None:
+    """Tied weights are written once, as Hugging Face's models expect."""
+    first_keys = {id(value): key for key, value in reversed(state.items())}
+    save_file({key: state[key].contiguous() for key in first_keys.values()}, file, {"format": "pt"})

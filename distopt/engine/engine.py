@@ -13,16 +13,17 @@ from distopt.comm import world
 from distopt.engine import checkpoints
 from distopt.engine.getters import Getters
 from distopt.engine.groups import Groups, local_rank
-from distopt.engine.habits import Habits
-from distopt.engine.loader import DataLoader
-from distopt.engine.loaders import Loaders
+from distopt.engine.loader import DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.precision import call_model
-from distopt.engine.weights_file import save_weights
+from distopt.zero.stepping.wrapped import parameters_of
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config
+
+# Fewer can be meant: a script may drop an accumulation that has met a bad batch.
+_CLEARS_TO_RAISE = 3
 
 
 class Engine(nn.Module, Getters):
@@ -88,7 +89,7 @@ class Engine(nn.Module, Getters):
         self._forced_boundary: bool | None = None
         self._was_applied, self._grad_norm = False, None
         has_factor = self._batch.accumulation > 1 or self._sums_gradients()
-        self._habits = Habits(zero, has_factor=has_factor)
+        self._loop_checks = LoopChecks(zero, has_factor=has_factor)
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -141,7 +142,7 @@ class Engine(nn.Module, Getters):
                 f"of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(type(loss))
             )
             raise TypeError(f"loss is {found}. Pass a tensor with one element: the mean loss.")
-        self._habits.check_backward()
+        self._loop_checks.check_backward()
         steps = self._batch.accumulation
         share = loss / steps if scale_wrt_gas and steps > 1 else loss
         total = share * self.dp_world_size if self._sums_gradients() else share
@@ -162,14 +163,16 @@ class Engine(nn.Module, Getters):
         """
         optimizer = self._require_optimizer("step")
         is_boundary, self._was_applied = self.is_gradient_accumulation_boundary(), False
-        self._habits.check_step(is_boundary=is_boundary)
+        self._loop_checks.check_step(is_boundary=is_boundary)
         if is_boundary:
             with self._monitor.timing("step"):
                 self._update(optimizer, lr_kwargs)
         self.micro_steps += 1
         self.tput_timer.stop(global_step=is_boundary)
         if is_boundary:
-            self._monitor.note_update(self)
+            self._monitor.note_update(
+                optimizer, self.global_steps, self.skipped_steps, self.global_samples
+            )
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients. :meth:`step` does so by itself."""
@@ -273,7 +276,7 @@ class Engine(nn.Module, Getters):
         The file is for ``torch.load``, or for safetensors if its name ends so. Returns True.
         """
         frozen = not exclude_frozen_parameters
-        save_weights(self.module, self._groups, save_dir, save_filename, frozen)
+        checkpoints.save_weights(self.module, self._groups, save_dir, save_filename, frozen)
         return True
 
     def _update(self, optimizer: EngineOptimizer, lr_kwargs: Mapping[str, Any] | None) -> None:
@@ -300,3 +303,41 @@ class Engine(nn.Module, Getters):
                 "to initialize()."
             )
         return self.optimizer
+
+
+class LoopChecks:
+    """Refuses the calls of a plain loop that would silently give wrong gradients in an engine's.
+
+    Args:
+        has_factor: Whether ``engine.backward`` multiplies the loss by anything but its scale.
+    """
+
+    def __init__(self, optimizer: EngineOptimizer, *, has_factor: bool) -> None:
+        self._optimizer, self._has_factor = optimizer, has_factor
+        # None once this micro-batch has had the engine's backward.
+        self._backwards_before: int | None = 0
+        # A parameter whose gradient is waiting for the boundary.
+        self._witness: Tensor | None = None
+        self._clears_in_a_row = 0
+
+    def check_backward(self) -> None:
+        witness, self._witness = self._witness, None
+        if witness is not None:
+            self._clears_in_a_row = self._clears_in_a_row + 1 if witness.grad is None else 0
+            if self._clears_in_a_row >= _CLEARS_TO_RAISE:
+                raise RuntimeError(
+                    "The gradients are cleared between the micro-batches of an update, so only the "
+                    "last one counts. Remove zero_grad() from the loop: engine.step() clears them."
+                )
+        self._backwards_before = None
+
+    def check_step(self, *, is_boundary: bool) -> None:
+        before, self._backwards_before = self._backwards_before, self._optimizer._backwards
+        if self._has_factor and before not in (None, self._backwards_before):
+            raise RuntimeError(
+                "These gradients don't come from engine.backward(loss), so they lack the config's "
+                "gradient_accumulation_steps or gradient_allreduce_op. Call that in place of "
+                "loss.backward()."
+            )
+        waiting = (param for param in parameters_of(self._optimizer) if param.grad is not None)
+        self._witness = None if is_boundary else next(waiting, None)

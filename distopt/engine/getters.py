@@ -29,7 +29,7 @@ class Getters:
 
     def get_lr(self) -> list[float]:
         """Each group's rate for the next update."""
-        return [float(group["lr"]) for group in self._zero.param_groups]
+        return self._zero._learning_rates()
 
     def get_mom(self) -> list[Any]:
         """Each group's ``betas``, or else its ``momentum``, or 0."""

@@ -1,6 +1,6 @@
 """``initialize``: from a config to an engine. What can be checked is, before the model changes."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,15 +14,16 @@ from distopt.engine import config_class
 from distopt.engine.by_name import build_optimizers, find_scheduler
 from distopt.engine.engine import Engine
 from distopt.engine.groups import Groups, find_groups, join_job
-from distopt.engine.loader import DataLoader
-from distopt.engine.loaders import Collate, Loaders
+from distopt.engine.loader import Collate, DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.precision import build_scaler, weights_dtype, wire_dtype
-from distopt.engine.tables import make_tables_sparse
 from distopt.engine.team import WholeJob
 from distopt.zero.checks import check_model
 from distopt.zero.layout import default_capacity
+from distopt.zero.slots import sparse_tables
+from distopt.zero.stepping.owners import OwnerStepper
+from distopt.zero.stepping.wrapped import parameters_of, stepper_for
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config
@@ -214,7 +215,7 @@ def _wrap(
 ) -> EngineOptimizer:
     stage = config.zero_optimization.stage
     if config.sparse_gradients and stage < 3:
-        make_tables_sparse(model, optimizers)
+        _make_embeddings_sparse(model, optimizers)
     return EngineOptimizer(
         model,
         optimizers or None,
@@ -228,6 +229,32 @@ def _wrap(
         bucket_mb=_bucket_mb(config, model),
         process_group=groups.data,
     )
+
+
+def _make_embeddings_sparse(model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    """Set ``sparse`` on each embedding where that changes only the traffic."""
+    elementwise = {
+        id(param)
+        for optimizer in optimizers
+        if stepper_for(optimizer) is not OwnerStepper
+        for param in parameters_of(optimizer)
+    }
+    candidates = [
+        module
+        for module in model.modules()
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        and not module.sparse
+        and id(module.weight) in elementwise
+        # torch has no sparse gradient for these.
+        and not module.scale_grad_by_freq
+        and getattr(module, "mode", None) != "max"
+    ]
+    for module in candidates:
+        module.sparse = True
+    sparse_weights = sparse_tables(model)
+    for module in candidates:
+        # A dense layer may share its weight.
+        module.sparse = id(module.weight) in sparse_weights
 
 
 def _bucket_mb(config: "Config", model: nn.Module) -> float | None:

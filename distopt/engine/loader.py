@@ -1,4 +1,4 @@
-"""A data loader that shards, reshuffles and resumes.
+"""A data loader that shards, reshuffles and resumes, one without end, and an engine's own.
 
 Invariant: an epoch is one order of the dataset, which depends on the seed and the epoch alone. The
 ranks deal it out like cards. So the place in it is one number, the same on every rank, and it means
@@ -6,8 +6,8 @@ the same on any number of ranks and with any batch size.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,8 +15,15 @@ import torch.distributed as dist
 from torch.utils import data
 
 from distopt.comm import world
-from distopt.engine.arguments import count, switch
+from distopt.engine.checks import count, switch
+from distopt.engine.groups import Groups
 
+if TYPE_CHECKING:
+    from distopt.engine.config import Config
+
+Collate = Callable[[list[Any]], Any]
+
+_ROUTES = ("train", "eval", "predict")
 _OPTIONS = (
     "pin_memory",
     "prefetch_factor",
@@ -218,6 +225,97 @@ class DataLoader:
             return turns.tolist()
         generator = torch.Generator().manual_seed(self._seed + place.epoch)
         return torch.randperm(length, generator=generator, device="cpu")[turns].tolist()
+
+
+class RepeatingLoader:
+    """An iterator that starts its loader again whenever it ends.
+
+    Args:
+        loader: Anything that can be iterated more than once.
+
+    Example:
+        >>> batches = RepeatingLoader(["a", "b"])
+        >>> [next(batches) for _ in range(5)]
+        ['a', 'b', 'a', 'b', 'a']
+    """
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        # The first pass may be empty with good reason: it was resumed at the end of an epoch.
+        for _ in range(2):
+            if self._batches is None:
+                self._batches = iter(self.loader)
+            try:
+                return next(self._batches)
+            except StopIteration:
+                self._batches = None
+        raise ValueError(
+            "RepeatingLoader's loader gives no batch. It is empty, or shorter than one batch with "
+            "drop_last, or an iterator that is used up. Pass one that can start again."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's own."""
+        return self._resumable().state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load the loader's state, and go on from there."""
+        self._resumable().load_state_dict(state_dict)
+        self._batches = None
+
+    def _resumable(self) -> Any:
+        if not hasattr(self.loader, "state_dict"):
+            raise TypeError(
+                f"RepeatingLoader can't save or load the place in a {type(self.loader).__name__}, "
+                "which has no state_dict(). Give it a distopt.DataLoader."
+            )
+        return self.loader
+
+
+class Loaders:
+    """An engine's loaders, set by its config. Ranks with parts of one model get the same batches.
+
+    Attributes:
+        training: The loader of ``training_data``, or None.
+    """
+
+    def __init__(
+        self, config: "Config", groups: Groups, training_data: Any, collate_fn: Collate | None
+    ) -> None:
+        self._config, self._groups, self._collate_fn = config, groups, collate_fn
+        self.training = None if training_data is None else self.build(training_data)
+
+    def build(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        sampler: Any = None,
+        collate_fn: Collate | None = None,
+        workers: int | None = None,
+    ) -> DataLoader:
+        if route not in _ROUTES:
+            raise ValueError(f"route is {route!r}. Pass one of {', '.join(_ROUTES)}.")
+        if batch_size is None:
+            batch_size = self._config.batch_sizes(self._groups.data_size).micro
+        return DataLoader(
+            dataset,
+            batch_size,
+            shuffle=route == "train",
+            drop_last=self._config.dataloader_drop_last,
+            collate_fn=collate_fn or self._collate_fn,
+            sampler=sampler,
+            process_group=self._groups.data,
+            num_workers=workers or 0,
+            pin_memory=pin_memory and world.device().type == "cuda",
+        )
 
 
 def _check(dataset: Any, sampler: Any, options: Mapping[str, Any]) -> None:

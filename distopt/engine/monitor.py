@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from distopt.comm import world
+from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.timers import ThroughputTimer, Timers
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config
-    from distopt.engine.engine import Engine
 
 _PHASES = ("forward", "backward", "step")
 
@@ -42,15 +42,17 @@ class Monitor:
             self._loss = value.clone() if self._loss is None else self._loss + value
             self._backwards += 1
 
-    def note_update(self, engine: "Engine") -> None:
+    def note_update(
+        self, optimizer: EngineOptimizer, step: int, skipped: int, samples: int
+    ) -> None:
         """The host waits for the device only where there is something to print or to write."""
         loss = None if self._loss is None else self._loss / self._backwards
         self._loss, self._backwards = None, 0
         self._timed_updates += 1
-        is_due = not self._period or engine.global_steps % self._period == 0
+        is_due = not self._period or step % self._period == 0
         if self._period and is_due and self._speaks:
-            print(self._progress(engine, loss), flush=True)
-        scalars = {} if self._writer is None else _scalars(engine, loss)
+            print(self._progress(optimizer, step, skipped, loss), flush=True)
+        scalars = {} if self._writer is None else _scalars(optimizer, loss)
         if self._is_timing and is_due:
             count, self._timed_updates = self._timed_updates, 0
             for phase in _PHASES if self._writer is not None else ():
@@ -58,34 +60,36 @@ class Monitor:
             self.timers.log(_PHASES, normalizer=count)
         if self._writer is not None:
             for name, value in scalars.items():
-                self._writer.add_scalar(f"Train/Samples/{name}", value, engine.global_samples)
+                self._writer.add_scalar(f"Train/Samples/{name}", value, samples)
             # Nothing tells us when the training ends.
             self._writer.flush()
 
-    def _progress(self, engine: "Engine", loss: Tensor | None) -> str:
-        rates = ", ".join(dict.fromkeys(f"{rate:.4g}" for rate in engine.get_lr()))
-        parts = [f"step {engine.global_steps}"]
+    def _progress(
+        self, optimizer: EngineOptimizer, step: int, skipped: int, loss: Tensor | None
+    ) -> str:
+        rates = ", ".join(dict.fromkeys(f"{rate:.4g}" for rate in optimizer._learning_rates()))
+        parts = [f"step {step}"]
         if loss is not None:
             parts.append(f"loss: {loss.item():.4f}")
         parts.append(f"lr: {rates}")
-        if (scale := _scale(engine)) is not None:
-            parts += [f"loss scale: {scale:g}", f"skipped: {engine.skipped_steps}"]
+        if (scale := _scale(optimizer)) is not None:
+            parts += [f"loss scale: {scale:g}", f"skipped: {skipped}"]
         if speed := self.throughput.avg_samples_per_sec():
             parts.append(f"samples/s: {speed:.1f}")
         return " | ".join(parts)
 
 
-def _scalars(engine: "Engine", loss: Tensor | None) -> dict[str, float]:
+def _scalars(optimizer: EngineOptimizer, loss: Tensor | None) -> dict[str, float]:
     found = {
         "train_loss": None if loss is None else loss.item(),
-        "lr": engine.get_lr()[0],
-        "loss_scale": _scale(engine),
+        "lr": optimizer._learning_rates()[0],
+        "loss_scale": _scale(optimizer),
     }
     return {name: value for name, value in found.items() if value is not None}
 
 
-def _scale(engine: "Engine") -> float | None:
-    scaler = None if engine.optimizer is None else engine.optimizer.loss_scaler
+def _scale(optimizer: EngineOptimizer) -> float | None:
+    scaler = optimizer.loss_scaler
     return None if scaler is None else scaler.loss_scale
 
 

@@ -33,6 +33,9 @@ class EngineOptimizer(ZeroOptimizer):
     ) -> None:
         backpropagate(self._core, loss, weight, retain_graph=retain_graph)
 
+    def _learning_rates(self) -> list[float]:
+        return [float(group["lr"]) for group in self.param_groups]
+
     def _step_and_measure(self) -> Tensor:
         """Step, and return the gradient's norm before clipping."""
         is_measured_anyway = self.max_grad_norm is not None or self.loss_scaler is not None

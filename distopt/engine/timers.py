@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from distopt.comm import world
-from distopt.engine.arguments import count
+from distopt.engine.checks import count
 
 
 class _HostEvent:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from distopt.engine.config import Config, fates
+from distopt.engine.config import Config, unsupported
 from distopt.engine.config.editing import OLD_SPELLINGS
 from distopt.engine.config.sorting import honoured
 
@@ -20,7 +20,7 @@ def grouped(cells_by_key):
     """One row for the keys that have the same cells."""
     rows = {}
     for key, cells in cells_by_key.items():
-        rows.setdefault(cells, []).append(f"`{key.replace(fates.ZERO, 'z.')}`")
+        rows.setdefault(cells, []).append(f"`{key.replace(unsupported.ZERO, 'z.')}`")
     return [(", ".join(keys), *cells) for cells, keys in rows.items()]
 
 
@@ -36,9 +36,9 @@ def tables():
         for row in grouped({key: (default_of(field), field.description)})
     ]
     old = {key: (meaning,) for key, meaning in OLD_SPELLINGS.items()}
-    skipped = {key: (why,) for key, why in fates.SKIPPED.items()}
-    refused = {key: (fate.off, fate.why) for key, fate in fates.REFUSED.items()}
-    refused |= dict.fromkeys(fates.NVME_KEYS, ("not `nvme`", fates.NVME))
+    skipped = {key: (why,) for key, why in unsupported.SKIPPED.items()}
+    refused = {key: (fate.off, fate.why) for key, fate in unsupported.REFUSED.items()}
+    refused |= dict.fromkeys(unsupported.NVME_KEYS, ("not `nvme`", unsupported.NVME))
     return "\n".join(
         [
             table("Honoured", ["key", "default", "meaning"], used),

@@ -10,7 +10,7 @@ import re
 import pytest
 import torch
 
-from distopt.engine.config import Config, fates
+from distopt.engine.config import Config, unsupported
 from distopt.engine.config.sorting import honoured
 from distopt.engine.precision import weights_dtype, wire_dtype
 from tests.engine import config_table
@@ -105,13 +105,13 @@ def test_defaults_do_nothing():
 
 
 def test_no_key_has_two_fates():
-    keys = [*(key for key, _ in honoured(Config)), *fates.SKIPPED, *fates.REFUSED]
+    keys = [*(key for key, _ in honoured(Config)), *unsupported.SKIPPED, *unsupported.REFUSED]
     assert len(set(keys)) == len(keys)
     assert not [(a, b) for a in keys for b in keys if b.startswith(f"{a}.")]
 
 
 def test_skipped_keys_are_listed_and_change_nothing():
-    for key, value in itertools.product([*fates.SKIPPED, *fates.SHORT], [1e9, "auto"]):
+    for key, value in itertools.product([*unsupported.SKIPPED, *unsupported.SHORT], [1e9, "auto"]):
         config = load({key: value})
         assert config.skipped == (key,)
         assert config.model_dump() == load().model_dump()

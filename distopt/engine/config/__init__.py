@@ -1,7 +1,7 @@
 """DeepSpeed's JSON config. Importing this package loads pydantic.
 
 Invariant: a key is honoured (a field in `model.py` or `sections.py`), or skipped and reported, or
-refused (`fates.py`). None is dropped in silence.
+refused (`unsupported.py`). None is dropped in silence.
 """
 
 from distopt.engine.config.batch import BatchSizes

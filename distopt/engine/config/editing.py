@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from distopt.engine.config.fates import is_off
 from distopt.engine.config.reading import copy
+from distopt.engine.config.unsupported import is_off
 from distopt.engine.config.values import dtype_name
 
 # For the docs and for spelling hints. `modernise` does what each says.

@@ -1,16 +1,16 @@
-"""Gives each key of a document its fate, and finds the values that are still ``"auto"``."""
+"""Sorts a document's keys into honoured, skipped and refused, and finds what is still "auto"."""
 
 from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from distopt.engine.config import fates
+from distopt.engine.checks import nearest
+from distopt.engine.config import unsupported
 from distopt.engine.config.batch import ACCUMULATION, MICRO, TOTAL
 from distopt.engine.config.editing import OLD_SPELLINGS
 from distopt.engine.config.reading import join
 from distopt.engine.config.values import Section, is_auto, lower
-from distopt.engine.spelling import nearest
 
 # For these keys, and for all of a precision's, "auto" reads as if the key were absent.
 _DERIVED = {
@@ -38,7 +38,7 @@ class Sorted:
 
     def __init__(self, document: dict[str, Any], model: type[Section]) -> None:
         self._honoured = [path for path, _ in honoured(model)]
-        keys = {*self._honoured, *fates.SKIPPED, *fates.REFUSED}
+        keys = {*self._honoured, *unsupported.SKIPPED, *unsupported.REFUSED}
         self._sections = {key.rpartition(".")[0] for key in keys} - {""}
         self._known = sorted({*keys, *self._sections, *OLD_SPELLINGS})
         self.skipped: list[str] = []
@@ -50,16 +50,16 @@ class Sorted:
         kept = {}
         for key, value in section.items():
             path = join(parent, key)
-            known = fates.SHORT.get(path, path)
+            known = unsupported.SHORT.get(path, path)
             if "." in key or known not in self._known:
                 self.problems.append(self._unknown(parent, key))
             elif value is None or (value is False and path in self._sections):
                 continue
             elif _on_nvme(path, value):
-                self.problems.append(f"{path} is out of scope. {fates.NVME}")
-            elif known in fates.SKIPPED:
+                self.problems.append(f"{path} is out of scope. {unsupported.NVME}")
+            elif known in unsupported.SKIPPED:
                 self.skipped.append(path)
-            elif refused := fates.REFUSED.get(path):
+            elif refused := unsupported.REFUSED.get(path):
                 if not refused.accepts(value):
                     self.problems.append(f"{path} is out of scope. {refused.why}")
             elif is_auto(value) and (path in _DERIVED or path.startswith(_PRECISION)):
@@ -96,9 +96,9 @@ class Sorted:
 
 
 def _on_nvme(path: str, value: Any) -> bool:
-    if isinstance(value, dict) and path in fates.SKIPPED:
+    if isinstance(value, dict) and path in unsupported.SKIPPED:
         path, value = f"{path}.device", value.get("device")
-    return path in fates.NVME_KEYS and lower(value) == "nvme"
+    return path in unsupported.NVME_KEYS and lower(value) == "nvme"
 
 
 def _autos(value: Any, path: str) -> Iterator[str]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from distopt.engine.arguments import count, number
+from distopt.engine.checks import count, number
 
 Bound = float | Sequence[float]
 

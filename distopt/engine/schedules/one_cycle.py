@@ -6,7 +6,7 @@ import warnings
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.engine.arguments import count, number, switch
+from distopt.engine.checks import count, number, switch
 from distopt.engine.schedules.base import Bound, Schedule, between, by_group
 
 

@@ -2,7 +2,7 @@
 
 from torch.optim import Optimizer
 
-from distopt.engine.arguments import count, number, switch
+from distopt.engine.checks import count, number, switch
 from distopt.engine.schedules.base import Bound, Schedule, by_group
 
 

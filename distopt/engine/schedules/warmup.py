@@ -5,7 +5,7 @@ import warnings
 
 from torch.optim import Optimizer
 
-from distopt.engine.arguments import count, number
+from distopt.engine.checks import count, number
 from distopt.engine.schedules.base import Bound, Schedule, between, by_group, initial_rates
 
 

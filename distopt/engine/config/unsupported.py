@@ -53,8 +53,8 @@ class Refused:
     off: str = "off"
 
 
-def _each(keys: str, fate: Any, prefix: str = "") -> dict[str, Any]:
-    return {prefix + key: fate for key in keys.split()}
+def _each(keys: str, verdict: Any, prefix: str = "") -> dict[str, Any]:
+    return {prefix + key: verdict for key in keys.split()}
 
 
 _TRAFFIC = "The transport chooses its own collectives, and overlaps them."

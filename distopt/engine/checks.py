@@ -1,10 +1,15 @@
-"""Checks of the numbers that the schedules and the loader are given."""
+"""Checks of the numbers that a user passes, and the name that a misspelt one was meant to be."""
 
+import difflib
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
+
+# difflib takes quadratic time, and no name is longer.
+_LONGEST_NAME = 100
 
 
 def number(name: str, value: Any, *, least: float = 0.0) -> float:
@@ -31,3 +36,10 @@ def switch(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} is {value!r:.80}. Pass True or False.")
     return bool(value)
+
+
+def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """In any letter case. ``cutoff`` is how alike they must be, from 0 to 1."""
+    by_lower = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower()[:_LONGEST_NAME], by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
