@@ -1,18 +1,12 @@
 """Text to train on: Python's own help, or a file however it was saved."""
 
-import codecs
 import os
 import re
 import unicodedata
 from pathlib import Path
 
-# UTF-32 comes first: its little-endian mark begins with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+from distopt.launcher.text_files import decode
+
 # Text may hold white space, a log's bell, backspace and escape, and DOS's end-of-file mark.
 _BINARY_CHARACTER = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 _TABLE_OR_RULE = re.compile(r"\||[-+=*~]{3}")
@@ -41,7 +35,8 @@ def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> s
 
     Args:
         path: The file.
-        encoding: Needed only for one other than UTF-8, UTF-16 and UTF-32, such as ``"cp1252"``.
+        encoding: Needed only for one other than UTF-8, UTF-16 and UTF-32, such as ``"cp1252"``,
+            and for UTF-16 or UTF-32 that has no byte order mark and doesn't start in ASCII.
 
     Raises:
         OSError: The file is missing, or can't be read.
@@ -57,37 +52,18 @@ def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> s
     """
     data = Path(path).read_bytes()
     name = repr(os.fspath(path))
-    encoding = encoding or _detect_encoding(data)
     try:
-        # Lenient at first, so that a binary file is called that, and not badly encoded.
-        lenient = data.decode(encoding, errors="replace")
+        text = decode(data, encoding)
+        if found := _BINARY_CHARACTER.search(text):
+            line = text.count("\n", 0, found.start()) + 1
+            raise ValueError(f"line {line} holds {found[0]!r}")
     except LookupError:
         raise ValueError(f"{encoding!r} is not a text encoding. Try cp1252 or utf-8.") from None
-    if found := _BINARY_CHARACTER.search(lenient):
-        line = lenient.count("\n", 0, found.start()) + 1
+    except ValueError as error:
         raise ValueError(
-            f"{name} is a binary file: line {line} holds {found[0]!r}. Give a plain text file."
-        )
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
-        raise ValueError(
-            f"{name} is not {encoding} text (line {line}). "
-            "Save it as UTF-8, or give its encoding, such as cp1252."
+            f"{name} is a binary file, or in another encoding: {error}. Save it as UTF-8, or give "
+            "its encoding, such as cp1252 or utf-16-le."
         ) from None
-    text = re.sub("\r+\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
     if not text.strip():
         raise ValueError(f"{name} is empty. Give a file with some text in it.")
     return unicodedata.normalize("NFC", text)
-
-
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Text in UTF-8 has no zero byte. In UTF-16 each space and ASCII letter has one, on one side.
-    even_zeros, odd_zeros = data[0::2].count(0), data[1::2].count(0)
-    if len(data) % 2 == 0 and abs(odd_zeros - even_zeros) > len(data) / 20:
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    return "utf-8"

@@ -72,7 +72,7 @@ BROKEN = {
     "line 2, column 27 .*// all": edited("12,", "12, // all"),
     "line 16, .*True": edited("true", "True"),
     "line 1, .*comma": b'{"train_batch_size": 1,}',
-    "line 27 is not UTF-8": TEXT.encode("cp1252"),
+    "line 27 is not utf-8 text. Save it as UTF-8": TEXT.encode("cp1252"),
     "zero_optimization.stage appears twice": edited('"stage"', '"stage": 3, "stage"'),
     "is empty": b" \r\n",
     "one JSON object": b"[]",

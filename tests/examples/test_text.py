@@ -49,15 +49,24 @@ def test_every_form_reads_as_the_clean_text(form, save):
     assert read_text(save(SAVED_AS[form])) == TEXT
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
 def test_text_in_another_script(encoding, save):
     text = "Привет, мир! 你好 🙂\n"
     assert read_text(save(text.encode(encoding))) == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, мир! 你好 🙂", "Привет", "你好世界"])
+def test_another_script_with_no_mark_needs_its_encoding(text, encoding, save):
+    path = save((text + "\n").encode(encoding))
+    with pytest.raises(ValueError, match="in another encoding.*give its encoding.*utf-16-le"):
+        read_text(path)
+    assert read_text(path, encoding=encoding) == text + "\n"
+
+
 def test_an_older_encoding_is_not_guessed(save):
     path = save(("plain\n" + TEXT).encode("cp1252"))
-    with pytest.raises(ValueError, match=r"not utf-8 text \(line 2\).*cp1252"):
+    with pytest.raises(ValueError, match=r"line 2 is not utf-8 text.*cp1252"):
         read_text(path)
     assert read_text(path, encoding="cp1252") == "plain\n" + TEXT
 

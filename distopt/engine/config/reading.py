@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from distopt.launcher.text_files import decode
+
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, as no config is"
@@ -73,13 +75,13 @@ def _parse(path: str | os.PathLike[str]) -> Any:
     if len(data) > MAX_BYTES:
         raise ValueError("it is larger than 1 MB, as no config is. Check the path")
     try:
-        # Given bytes, json tells UTF-8, UTF-16 and UTF-32 apart, with or without a BOM.
-        return json.loads(data, object_pairs_hook=_Pairs)
+        text = decode(data)
+    except ValueError as error:
+        raise ValueError(f"{error}. Save it as UTF-8") from None
+    try:
+        return json.loads(text, object_pairs_hook=_Pairs)
     except RecursionError:
         raise ValueError(TOO_DEEP) from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line} is not UTF-8 or UTF-16. Save it as UTF-8") from None
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             raise ValueError("it is empty") from None

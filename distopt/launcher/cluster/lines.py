@@ -1,9 +1,9 @@
 """The lines of a hostfile or of a file of variables, however it was saved."""
 
-import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
+
+from distopt.launcher.text_files import decode
 
 _QUOTED_AT_MOST = 100
 
@@ -24,10 +24,11 @@ def read_lines(file: Path) -> list[Line]:
     data = file.read_bytes()
     try:
         # Bytes that are not UTF-8 do no harm in a comment, and reach a variable as they are.
-        text = data.decode(json.detect_encoding(data), errors="surrogateescape")
-    except UnicodeDecodeError:
-        raise ValueError(f"{str(file)!r} is not a text file. Save it as UTF-8.") from None
-    lines = (line.lstrip("\ufeff").strip() for line in re.split("\r*\n|\r", text.rstrip("\x1a")))
+        text = decode(data, errors="surrogateescape")
+    except ValueError as error:
+        raise ValueError(f"{str(file)!r} is not a text file: {error}. Save it as UTF-8.") from None
+    # Files that were joined with `cat` have a byte order mark each.
+    lines = (line.lstrip("\ufeff").strip() for line in text.split("\n"))
     return [
         Line(file, number, line)
         for number, line in enumerate(lines, start=1)
