@@ -4,22 +4,27 @@ cloudpickle sends by value whatever can't be imported. ``torch.save`` around it 
 bytes, so that each rank has its own copy, and keeps tied and overlapping tensors so.
 """
 
+import contextlib
 import functools
+import importlib
 import io
 import linecache
 import marshal
 import pickle
+import pkgutil
 import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
-from types import CodeType, FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
 import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._config_module import SubConfigProxy
 
 from distopt.launcher.unpicklable import find_culprit
 
@@ -101,11 +106,14 @@ def _pack(value: Any, received: Definitions) -> Parcel:
     definitions: Definitions = {}
     sources: dict[str, Any] = {}
     references = {id(definition): key for key, definition in received.items()}
+    modules = {id(module): name for name, module in sys.modules.copy().items()}
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
             if id(part) in references:
                 return _own_definition, (references[id(part)],)
+            if by_name := _reduce_by_name(part, modules):
+                return by_name
             if isinstance(part, CodeType):
                 # A cell's source lives only in linecache, under the code's file name.
                 # marshal keeps that name; cloudpickle may not.
@@ -129,6 +137,29 @@ def _pack(value: Any, received: Definitions) -> Parcel:
         pickle_protocol=pickle.HIGHEST_PROTOCOL,
     )
     return Parcel(buffer.getvalue(), definitions)
+
+
+def _reduce_by_name(part: Any, modules: dict[int, str]) -> tuple[Any, ...] | None:
+    """For what acts as a module, or is a part of one, so that the receiver uses its own.
+
+    cloudpickle knows only plain modules. A flag set on a copy of another kind would have no effect.
+    """
+    if type(part) is ModuleType:
+        return None
+    if id(part) in modules:  # torch.backends.cudnn, torch._dynamo.config
+        own = getattr(part, "__name__", "")
+        return importlib.import_module, (
+            own if sys.modules.get(own) is part else modules[id(part)],
+        )
+    if isinstance(part, ModuleType):  # torch.ops.aten, which is only an attribute
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            if pkgutil.resolve_name(part.__name__) is part:
+                return pkgutil.resolve_name, (part.__name__,)
+    if isinstance(part, OpOverload | OpOverloadPacket):
+        return pkgutil.resolve_name, (f"torch:ops.{part}",)
+    if isinstance(part, SubConfigProxy):  # torch._inductor.config.triton
+        return SubConfigProxy, (part._config, part._prefix)
+    return None
 
 
 def _unpack(data: bytes, gpu_tensors_to: torch.device) -> tuple[Any, Definitions]:
