@@ -1,6 +1,7 @@
 """Which device each rank gets, and which backend joins the ranks.
 
-Only ``survey_gpus`` and ``gpu_identity`` look at the machine. The choices are pure functions.
+Only ``survey_gpus``, ``gpu_identity`` and ``gpu_in_use`` look at the machine. The choices are pure
+functions.
 """
 
 import functools
@@ -78,6 +79,19 @@ def gpu_identity(device: torch.device) -> str:
     if device.type == "cpu":
         return "cpu"
     return f"{socket.gethostname()}/{torch.cuda.get_device_properties(device).uuid}"
+
+
+def gpu_in_use(default: torch.device, *, is_a_guess: bool) -> torch.device:
+    """The GPU that this process has chosen already, or else ``default``.
+
+    GPU 0 is also current where nobody chose. It counts only against a guess, and only if it has a
+    context, which ``set_device`` opens, while the guess has none.
+    """
+    current = torch.device("cuda", torch.cuda.current_device())
+    if current.index != 0:
+        return current
+    has_context = getattr(torch._C, "_cuda_hasPrimaryContext", lambda _: False)
+    return current if is_a_guess and has_context(0) and not has_context(default.index) else default
 
 
 def survey_gpus() -> Gpus:

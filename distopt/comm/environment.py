@@ -36,16 +36,36 @@ def read_placement(variables: Mapping[str, str]) -> Placement | None:
     return _torchrun(variables) or _open_mpi(variables) or _slurm(variables)
 
 
+def read_local_rank(variables: Mapping[str, str], world_size: int) -> int | None:
+    """The local rank that the variables give a member of an open group, if they give one."""
+    placement = read_placement(variables)
+    # A starter that announced fewer ranks has started our parent, whose variables these are.
+    is_ours = placement is not None and placement.world_size >= world_size
+    if placement is not None and placement.starter == "torchrun":
+        names = _local_names(variables, placement.rank) if is_ours else []
+    elif placement is not None and is_ours:
+        return placement.local_rank
+    else:
+        names = ["LOCAL_RANK"]
+    return _number(variables, *names) if _text(variables, *names).strip() else None
+
+
+def _local_names(variables: Mapping[str, str], rank: int) -> list[str]:
+    """An outer starter's local rank counts unless it gave its process another rank than ours."""
+    outer = {"OMPI_COMM_WORLD_LOCAL_RANK": "OMPI_COMM_WORLD_RANK", "SLURM_LOCALID": "SLURM_PROCID"}
+    ours = (local for local, name in outer.items() if _text(variables, name) in ("", str(rank)))
+    return ["LOCAL_RANK", *ours]
+
+
 def _torchrun(variables: Mapping[str, str]) -> Placement | None:
     if not (variables.get("RANK") and variables.get("WORLD_SIZE")):
         return None
     rank, world_size = _number(variables, "RANK"), _number(variables, "WORLD_SIZE")
-    local_names = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
     return Placement(
         starter="torchrun",
         rank=rank,
         world_size=world_size,
-        local_rank=_number(variables, *local_names, default=rank),
+        local_rank=_number(variables, *_local_names(variables, rank), default=rank),
         address=variables.get("MASTER_ADDR") or None,
         port=_number(variables, "MASTER_PORT", default=DEFAULT_PORT),
     )

@@ -10,8 +10,14 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from distopt.comm.devices import available_devices, choose_backend, gpu_identity, parse_device
-from distopt.comm.environment import Placement, read_placement
+from distopt.comm.devices import (
+    available_devices,
+    choose_backend,
+    gpu_identity,
+    gpu_in_use,
+    parse_device,
+)
+from distopt.comm.environment import Placement, read_local_rank, read_placement
 from distopt.comm.fresh_store import fresh_store
 from distopt.comm.timeout import timeout_seconds
 
@@ -43,6 +49,18 @@ def world_size() -> int:
     return dist.get_world_size() if _has_group() else 1
 
 
+def local_rank() -> int:
+    """This process's number on its host. For a group opened by hand it may be a guess."""
+    if not _has_group():
+        placement = read_placement(os.environ)
+        return placement.local_rank if placement else 0
+    if (given := read_local_rank(os.environ, world_size())) is not None:
+        return given
+    # NCCL allows one rank a GPU, so any further ranks are on other hosts.
+    gpus = torch.cuda.device_count() if "nccl" in dist.get_backend() else 0
+    return rank() % gpus if gpus else rank()
+
+
 def device() -> torch.device:
     """The device that ``launch`` or ``init`` gave this rank.
 
@@ -64,7 +82,8 @@ def init(*, device: str | torch.device = "auto") -> None:
 
     Sets this rank's CUDA device and ``LOCAL_RANK``, then opens a process group that takes both
     CPU and CUDA tensors. A plain process gets a group of one. A group that is already open is
-    kept, so a second call does nothing, and neither does a call under ``launch``.
+    kept, so a second call does nothing, and neither does a call under ``launch``. With a group
+    that you opened, a GPU that you chose with ``torch.cuda.set_device`` is kept too.
 
     Args:
         device: ``"auto"`` for a GPU where there is one, ``"cpu"``, ``"cuda"``, or one GPU,
@@ -84,13 +103,11 @@ def init(*, device: str | torch.device = "auto") -> None:
     parse_device(device)
     if _has_group() and _device is not None:
         return
-    placement = read_placement(os.environ)
-    local_rank = placement.local_rank if placement else 0
-    devices = available_devices(device)
-    use_device(devices[local_rank % len(devices)])
-    os.environ["LOCAL_RANK"] = str(local_rank)
+    use_device(_choose_device(available_devices(device)))
+    os.environ["LOCAL_RANK"] = str(local_rank())
     if _has_group():
         return
+    placement = read_placement(os.environ)
     if placement is None or placement.world_size == 1:
         keep_gloo_on_loopback()
         open_group(_private_store(), rank=0, world_size=1)
@@ -154,6 +171,17 @@ def close_group() -> None:
 
 def _has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def _choose_device(devices: list[torch.device]) -> torch.device:
+    """Ranks take the devices in turn, but one who opened the group may have chosen already."""
+    in_turn = devices[local_rank() % len(devices)]
+    if len(devices) == 1 or not _has_group():
+        return in_turn
+    bound = dist.distributed_c10d._get_default_group().bound_device_id
+    if bound is not None and bound in devices:
+        return bound
+    return gpu_in_use(in_turn, is_a_guess=read_local_rank(os.environ, world_size()) is None)
 
 
 def _group_timeout() -> timedelta:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from distopt.comm import world
 from distopt.comm.environment import DEFAULT_PORT
 from distopt.deepspeed.advice import advise_in
-from distopt.engine.groups import join_job, local_rank
+from distopt.engine.groups import join_job
 
 _advise = advise_in(__name__)
 
@@ -55,7 +56,7 @@ def get_local_rank() -> int:
         >>> distopt.launch(get_local_rank, world_size=2)
         [0, 1]
     """
-    return local_rank()
+    return world.local_rank()
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from distopt.comm import world
 from distopt.engine import checkpoints
 from distopt.engine.getters import Getters
-from distopt.engine.groups import Groups, local_rank
+from distopt.engine.groups import Groups
 from distopt.engine.loader import DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
@@ -79,7 +79,7 @@ class Engine(nn.Module, Getters):
         self.optimizer = zero if zero.param_groups else None
         self.training_dataloader = loaders.training
         self.timers, self.tput_timer = monitor.timers, monitor.throughput
-        self.device, self.local_rank = world.device(), local_rank()
+        self.device, self.local_rank = world.device(), world.local_rank()
         self.global_rank, self.world_size = world.rank(), world.world_size()
         self.data_parallel_group = groups.data
         self.dp_world_size, self.mp_world_size = groups.data_size, groups.model_size

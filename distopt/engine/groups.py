@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distopt.comm import world
 from distopt.comm.choice import resolve_group
-from distopt.comm.environment import DEFAULT_PORT, read_placement
+from distopt.comm.environment import DEFAULT_PORT
 
 # Where a model is also cut into stages, only the first two tell a copy from another layer.
 _TENSOR_RANKS = ("get_tensor_model_parallel_rank", "get_slice_parallel_rank")
@@ -50,11 +50,6 @@ def join_job(port: int) -> None:
     if port != DEFAULT_PORT:
         os.environ.setdefault("MASTER_PORT", str(port))
     world.init()
-
-
-def local_rank() -> int:
-    placement = read_placement(os.environ)
-    return 0 if placement is None else placement.local_rank
 
 
 def find_groups(mpu: Any) -> Groups:
