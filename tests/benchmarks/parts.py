@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -32,22 +32,16 @@ MALLOCS = ("default", "lean")
 class Setting:
     title: str
     rounds: int
-    #: The most that a step may take, in steps of DDP.
-    targets: dict[str, float] = field(default_factory=dict)
     transport: str = ""
     over_link: bool = False
     bf16: bool = False
 
 
-def _targets(low_stages, stage3):
-    return {"stage1": low_stages, "stage2": low_stages, "stage3": stage3}
-
-
 SETTINGS = {
-    "host": Setting("one host", 20, _targets(0.90, 1.00)),
-    "gloo": Setting("gloo forced", 15, _targets(1.00, 1.20), transport="gloo"),
-    "link": Setting("1 Gbit/s", 6, _targets(1.00, 1.50), over_link=True),
-    "link-bf16": Setting("1 Gbit/s, bf16", 6, _targets(0.85, 1.30), over_link=True, bf16=True),
+    "host": Setting("one host", 20),
+    "gloo": Setting("gloo forced", 15, transport="gloo"),
+    "link": Setting("1 Gbit/s", 6, over_link=True),
+    "link-bf16": Setting("1 Gbit/s, bf16", 6, over_link=True, bf16=True),
 }
 
 
@@ -78,7 +72,7 @@ def step_time(setting, options):
         heat = {name: each for name, each in recipes.items() if SYSTEMS[name].maker == maker}
         if not heat:
             continue
-        # A peer's ratio meets no target, so it needs less precision.
+        # A peer's ratio is far from 1, so it needs fewer rounds.
         rounds = options.rounds or setting.rounds // (1 if maker == "distopt" else 2)
         runs = take_turns({None: plain, **heat}, rounds)
         baseline = runs.pop(None)

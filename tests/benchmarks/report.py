@@ -2,12 +2,11 @@
 
 import sys
 
-from tests.benchmarks import plot, results, tables
+from tests.benchmarks import pages, plot, results, tables
 from tests.benchmarks.parts import SETTINGS
 
 # The most that a loss may differ from DDP's in any step, as a share of it, by whether it is bf16.
 LOSS_TOLERANCE = {False: 1e-4, True: 1e-3}
-START, END = "<!-- benchmark -->", "<!-- end of benchmark -->"
 PICTURE = "_static/performance.png"
 
 
@@ -38,12 +37,9 @@ def disagreements(figures):
 
 
 def fill(page, text, picture):
-    before, _, rest = (page.read_text() if page.is_file() else "").partition(START)
-    _, found, after = rest.partition(END)
-    if not found:
-        sys.exit(f"{page} has no place for the tables. Give it the lines {START} and {END}.")
+    if picture:
+        text = f"![The step time and the peak memory of each system]({PICTURE})\n\n{text}"
+    pages.fill(page, "benchmark", text)
     if picture:
         (page.parent / PICTURE).parent.mkdir(exist_ok=True)
         (page.parent / PICTURE).write_bytes(picture)
-        text = f"![The step time and the peak memory of each system]({PICTURE})\n\n{text}"
-    page.write_text(f"{before}{START}\n\n{text}\n\n{END}{after}")

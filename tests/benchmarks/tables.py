@@ -1,13 +1,11 @@
-"""The benchmark's figures as Markdown, with each target marked met or missed."""
+"""The benchmark's figures as Markdown."""
 
 import statistics
 
+from tests.benchmarks.pages import table
 from tests.benchmarks.parts import MALLOCS, SETTINGS
 from tests.benchmarks.systems import STAGES, SYSTEMS
 
-GROWTH = 10
-WRAP_SECONDS = 1.0
-TRAFFIC_TOLERANCE = 0.02
 MIB = 2**20
 
 
@@ -42,9 +40,7 @@ def times(results):
         if system not in columns[setting]:
             return ""
         low, median, high = ratios(columns[setting][system])
-        text = f"{median:.2f} ({low:.2f} to {high:.2f})"
-        target = SETTINGS[setting].targets.get(system)
-        return text if target is None else f"{text}; {target:.2f} {_verdict(median <= target)}"
+        return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
     def baseline(column):
         steps = [step for figures in column.values() for step in figures["ddp_seconds"]]
@@ -54,8 +50,8 @@ def times(results):
     for name, system in SYSTEMS.items():
         if any(name in column for column in columns.values()):
             rows.append([system.label, *(cell(setting, name) for setting in columns)])
-    return _table(
-        "**Step time**, where DDP's is 1: the median, its quartiles, and our target.",
+    return table(
+        "**Step time**, where DDP's is 1: the median, and its quartiles.",
         [SETTINGS[name].title for name in columns],
         rows,
     )
@@ -63,23 +59,13 @@ def times(results):
 
 def memory(results):
     peaks = results.get("memory", {})
-
-    def cell(name, malloc):
-        text, stage = f"{peaks[name][malloc] / MIB:.0f}", SYSTEMS[name].stage
-        peers = [n for n, s in SYSTEMS.items() if s.stage == stage and s.maker != "distopt"]
-        if name not in STAGES[1:] or not peaks.keys() & peers:
-            return text
-        if any(peaks[name][malloc] >= peaks[peer][malloc] for peer in peers if peer in peaks):
-            return f"{text}; {_verdict(False)}"
-        return f"{text}; {_verdict(True) if peaks.keys() >= set(peers) else 'not all peers ran'}"
-
     rows = [
-        [system.label, system.stage, *(cell(name, malloc) for malloc in MALLOCS)]
+        [system.label, system.stage, *(f"{peaks[name][malloc] / MIB:.0f}" for malloc in MALLOCS)]
         for name, system in SYSTEMS.items()
         if name in peaks
     ]
-    return _table(
-        "**Peak memory** of a rank, in MiB. The target is less than every peer at the same stage.",
+    return table(
+        "**Peak memory** of a rank, in MiB.",
         ["stage", *(f"{malloc} malloc" for malloc in MALLOCS)],
         rows,
     )
@@ -94,19 +80,15 @@ def scaling(results):
         run, cells = runs[name], []
         for small, large in (("narrow", "wide"), ("shallow", "deep")):
             for measure in ("seconds", "peak_bytes"):
-                growth = run[large][measure] / run[small][measure]
-                cells.append((f"{growth:.1f}", growth <= GROWTH))
-        wrap = run["deep"]["wrap_seconds"]
-        cells.append((f"{wrap:.2f} s", wrap < WRAP_SECONDS))
-        return [f"{text}; {_verdict(met)}" if name in STAGES else text for text, met in cells]
+                cells.append(f"{run[large][measure] / run[small][measure]:.1f}")
+        return [*cells, f"{run['deep']['wrap_seconds']:.2f} s"]
 
     sizes = next(iter(runs.values()))
     narrow, wide = (sizes[size]["parameters"] / 1e6 for size in ("narrow", "wide"))
     shallow, deep = (sizes[size]["tensors"] for size in ("shallow", "deep"))
-    return _table(
+    return table(
         f"**Growth** from {narrow:.3g}M to {wide:.3g}M parameters, and from {shallow:,} to "
-        f"{deep:,} small tensors. The targets are at most {GROWTH} times, and under "
-        f"{WRAP_SECONDS:g} s to wrap.",
+        f"{deep:,} small tensors.",
         [
             *(
                 f"more {n}: {what}"
@@ -126,13 +108,11 @@ def traffic(results):
     def cell(sent):
         if sent is None:
             return ""
-        shares = [sent[source] / sent["formula"] for source in ("counted", "written")]
-        met = all(abs(share - 1) <= TRAFFIC_TOLERANCE for share in shares)
-        return f"{shares[0]:.3f}, {shares[1]:.3f}; {_verdict(met)}"
+        return ", ".join(f"{sent[by] / sent['formula']:.3f}" for by in ("counted", "written"))
 
-    return _table(
+    return table(
         "**Traffic** of a rank in a step, where the formula is 1: by `traffic()`, and by the "
-        f"kernel's count with gloo forced. The target is within {TRAFFIC_TOLERANCE:.0%}.",
+        "kernel's count with gloo forced.",
         [f"{ranks} ranks" for ranks in worlds],
         [
             [SYSTEMS[name].label, *(cell(runs[name].get(ranks)) for ranks in worlds)]
@@ -140,15 +120,3 @@ def traffic(results):
             if name in runs
         ],
     )
-
-
-def _verdict(met):
-    return "met" if met else "**missed**"
-
-
-def _table(caption, titles, rows):
-    if not rows:
-        return ""
-    lines = [["", *titles], ["---"] * (1 + len(titles)), *rows]
-    cells = [["" if cell is None else str(cell) for cell in line] for line in lines]
-    return caption + "\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in cells)

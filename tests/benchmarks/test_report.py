@@ -1,10 +1,10 @@
-"""From figures to verdicts. The figures here are made up."""
+"""From figures to tables. The figures here are made up."""
 
 import json
 
 import pytest
 
-from tests.benchmarks import report, results, tables
+from tests.benchmarks import pages, report, results, tables
 from tests.benchmarks.__main__ import main, parse
 
 MIB = 2**20
@@ -23,29 +23,28 @@ def path(tmp_path):
 
 def test_steps_are_paired_with_those_of_their_own_round():
     text = tables.times({"host": {"stage1": timed(3, 1.6, 2), "stage2": timed(0.95, 1.9, 3.8)}})
-    assert "| stage 1 | 0.80 (0.65 to 1.90); 0.90 met |" in text
-    assert "| stage 2 | 0.95 (0.95 to 0.95); 0.90 **missed** |" in text
+    assert "| stage 1 | 0.80 (0.65 to 1.90) |" in text
+    assert "| stage 2 | 0.95 (0.95 to 0.95) |" in text
 
 
-def test_memory_is_met_only_below_every_peer_of_the_stage():
-    sizes = {"fsdp2": (9, 4), "deepspeed3": (8, 8), "stage3": (5, 5), "fsdp2-kept": (9, 9)}
-    sizes["stage2"] = (7, 7)
+def test_memory_is_in_mebibytes_under_each_malloc():
+    sizes = {"fsdp2": (9, 4), "stage2": (7, 6)}
     peaks = {name: {"default": a * MIB, "lean": b * MIB} for name, (a, b) in sizes.items()}
     text = tables.memory({"memory": peaks})
-    assert "| stage 3 | 3 | 5; met | 5; **missed** |" in text
-    assert "| stage 2 | 2 | 7; not all peers ran |" in text
+    assert "| FSDP2 | 3 | 9 | 4 |" in text
+    assert "| stage 2 | 2 | 7 | 6 |" in text
 
 
-def test_growth_and_traffic_can_miss():
+def test_growth_and_traffic_are_ratios():
     def size(seconds, peak):
         figures = {"seconds": seconds, "peak_bytes": peak, "wrap_seconds": 1.5}
         return {"parameters": 1, "tensors": 1, **figures}
 
     sizes = {"narrow": size(1, 1), "wide": size(11, 9), "shallow": size(2, 2), "deep": size(4, 24)}
-    expected = "| 11.0; **missed** | 9.0; met | 2.0; met | 12.0; **missed** | 1.50 s; **missed** |"
+    expected = "| 11.0 | 9.0 | 2.0 | 12.0 | 1.50 s |"
     assert expected in tables.scaling({"scaling": {"stage1": sizes}})
     sent = {"2": {"formula": 100, "counted": 100, "written": 150}}
-    assert "1.000, 1.500; **missed**" in tables.traffic({"traffic": {"stage1": sent}})
+    assert "1.000, 1.500" in tables.traffic({"traffic": {"stage1": sent}})
 
 
 @pytest.mark.parametrize("gap", [0.01, float("nan")])
@@ -57,7 +56,7 @@ def test_a_loss_that_differs_from_ddps_fails_the_run(path, gap):
 
 def test_partial_runs_merge_into_the_page(path, tmp_path):
     page = tmp_path / "page.md"
-    page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
+    page.write_text("before\n{}\nstale\n{}\nafter\n".format(*pages.marks("benchmark")))
     results.add(path, "host", "stage1", timed(9, 9, 9))
     results.add(path, "link", "stage2", timed(2, 4, 8))
     results.add(path, "host", "stage1", timed(1, 2, 4))
