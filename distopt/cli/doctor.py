@@ -1,9 +1,13 @@
-"""Print the versions, devices and backends, and try an all-reduce on two ranks."""
+"""Print the versions, devices and backends, and check that a few steps of training are right."""
 
 import argparse
+import importlib.util
 import os
 import platform
+import tempfile
+from collections.abc import Iterator, Sequence
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,8 +15,12 @@ import torch.distributed as dist
 import distopt
 from distopt.cli.options import CommandError, check_environment
 from distopt.cli.tables import format_bytes
+from distopt.cli.trials import TRIALS, Trial, difference
 
-_PACKAGES = ("distopt", "torch", "numpy", "cloudpickle", "jupyterlab", "ipywidgets", "matplotlib")
+_PACKAGES = (
+    *("distopt", "torch", "numpy", "cloudpickle", "numba", "triton"),
+    *("jupyterlab", "ipywidgets", "matplotlib"),
+)
 _SETTINGS = ("DISTOPT_", "CUDA_VISIBLE_DEVICES", "NCCL_", "GLOO_", "OMP_NUM_THREADS")
 _PATIENCE_SECONDS = 120
 
@@ -40,7 +48,64 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError(
             "The sum should be 3 on both ranks. Between GPUs, try NCCL_P2P_DISABLE=1."
         )
+    if failed := _print_trials(on_gpu=answers[0][1].startswith("cuda")):
+        raise CommandError(f"These trials failed: {'; '.join(map(str, failed))}.")
     print("All is well.")
+
+
+def _print_trials(on_gpu: bool) -> list[Trial]:
+    """Print a row for each trial, and return those that failed."""
+    ranks = max(2, torch.cuda.device_count() if on_gpu else 0)
+    compiler = "triton" if on_gpu else "numba"
+    possible = [trial for trial in TRIALS if not trial.fused or importlib.util.find_spec(compiler)]
+    width = max(len(str(trial)) for trial in TRIALS)
+
+    def print_row(name: object, found: str, allowed: str, result: str) -> None:
+        print(f"  {name!s:{width}}  {found:>10}  {allowed:>7}  {result}", flush=True)
+
+    print(f"Training on {ranks} ranks, compared with one plain process")
+    print_row("trial", "difference", "allowed", "result")
+    failed = []
+    for trial, outcome in zip(possible, _outcomes(possible, ranks), strict=True):
+        if isinstance(outcome, str):
+            found, cause = "-", outcome
+        else:
+            found = f"{outcome:.1e}"
+            cause = "" if outcome <= trial.tolerance else "it differs from one plain process"
+        print_row(trial, found, f"{trial.tolerance:.0e}", f"FAILED: {cause}" if cause else "ok")
+        failed += [trial] if cause else []
+    for trial in (trial for trial in TRIALS if trial not in possible):
+        print_row(trial, "-", "-", f"not run: it needs `pip install {compiler}`")
+    print()
+    return failed
+
+
+def _outcomes(trials: Sequence[Trial], ranks: int) -> Iterator[float | str]:
+    """Each trial's difference, or its error. After an error, the rest get new ranks."""
+    while trials:
+        errors = []
+        # A file, because a rank that crashes returns nothing.
+        with tempfile.TemporaryDirectory(prefix="distopt-") as folder:
+            notes = Path(folder, "differences")
+            notes.touch()
+            try:
+                distopt.launch(_try, trials, notes, world_size=ranks, timeout=_PATIENCE_SECONDS)
+            except distopt.WorkerError as error:
+                errors.append(str(error).partition("\n")[0])
+            outcomes: list[float | str] = [*map(float, notes.read_text().split()), *errors]
+        # An error after the last trial belongs to that trial.
+        yield from outcomes if len(outcomes) <= len(trials) else [*outcomes[:-2], *errors]
+        trials = trials[len(outcomes) :]
+
+
+def _try(trials: Sequence[Trial], notes: Path) -> None:
+    for trial in trials:
+        found = difference(trial)
+        if distopt.rank() == 0:
+            with notes.open("a") as file:
+                print(found, file=file)
+        # No rank may fail in the next trial before this one is noted.
+        dist.all_reduce(torch.zeros(1))
 
 
 def _sum_over_ranks() -> tuple[float, str]:
