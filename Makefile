@@ -1,4 +1,4 @@
-# Every target does its own set-up: it makes .venv, and installs what its job needs.
+# Every target but `gpu` does its own set-up: it makes .venv, and installs what its job needs.
 # `make demo PYTHON=python3.12` picks the interpreter, and ARGS="..." passes options on.
 
 VENV ?= .venv
@@ -16,7 +16,7 @@ DEEPSPEED := deepspeed==0.20.3
 # Only `make browser` needs it. It drives a Chromium that is installed already.
 PLAYWRIGHT := playwright==1.66.1
 
-.PHONY: help demo lab docs notebooks check test lint browser bench
+.PHONY: help demo lab docs notebooks check test lint browser bench gpu
 .NOTPARALLEL:
 .PRECIOUS: $(VENV)/installed-%
 
@@ -29,6 +29,7 @@ help:
 	@echo "make test       all of the checks, the tests, the notebooks and the site"
 	@echo "make browser    try the site and JupyterLab in Chromium"
 	@echo "make bench      time and memory beside DDP, FSDP2 and DeepSpeed (Linux)"
+	@echo "make gpu        the tests and benchmarks that need a GPU; installs nothing"
 
 demo: $(VENV)/installed
 	$(RUN) distopt demo $(ARGS)
@@ -73,6 +74,17 @@ $(VENV)/has-playwright: $(VENV)/installed-dev
 bench:
 	@$(MAKE) --no-print-directory VENV=$(BENCH_VENV) $(BENCH_VENV)/has-deepspeed
 	$(BENCH_VENV)/bin/python -m tests.benchmarks $(ARGS)
+
+# A GPU machine has a torch that suits its driver, and often no network. So this takes the first
+# Python that has torch.
+gpu:
+	@for python in $(PYTHON) $(VENV)/bin/python; do \
+		if "$$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))' \
+			2>/dev/null; then exec "$$python" -m tests.gpu $(ARGS); fi; \
+	done; \
+	echo "make gpu installs nothing, and none of these has torch: $(PYTHON)." >&2; \
+	echo "Name a Python that has: make gpu PYTHON=/path/to/python" >&2; \
+	exit 1
 
 # DeepSpeed's build imports torch, and compiles nothing.
 $(VENV)/has-deepspeed: $(VENV)/installed

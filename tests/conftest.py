@@ -9,6 +9,12 @@ import distopt
 collect_ignore_glob = [] if sys.platform == "linux" else ["optim/*triton*"]
 
 
+def pytest_addoption(parser, pluginmanager):
+    """A GPU machine may lack pytest-timeout, and the strict config would refuse its setting."""
+    if not any(map(pluginmanager.has_plugin, ("timeout", "pytest_timeout"))):
+        parser.addini("timeout", "needs pytest-timeout")
+
+
 def pytest_collection_modifyitems(config, items):
     """Without a GPU, the tests that need one are no part of the run."""
     if torch.cuda.is_available():
