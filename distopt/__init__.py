@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from distopt import deepspeed, hooks
 from distopt.checkpoint import export, load, save
+from distopt.comm.communicator import Traffic
 from distopt.comm.sparse import all_reduce_sparse
-from distopt.comm.transport import Traffic
 from distopt.comm.world import device, init, rank, world_size
 from distopt.engine import config_class, schedules
 from distopt.engine.engine import Engine
@@ -26,10 +26,7 @@ from distopt.optim.sgd import SGD
 from distopt.precision.scalers import DynamicLossScaler, LossScaler
 from distopt.rpc.optimizer import DistributedOptimizer
 from distopt.rpc.parameters import remote_parameters
-from distopt.zero.estimate import estimate_memory
-from distopt.zero.memory import Memory
-from distopt.zero.optimizer import ZeroOptimizer
-from distopt.zero.redundancy.optimizer import ZeroRedundancyOptimizer
+from distopt.zero import Memory, ZeroOptimizer, ZeroRedundancyOptimizer, estimate_memory
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config

@@ -60,7 +60,7 @@ def plan(tiny):
             "tests": Part(tests, 120, excused=(NO_TESTS,)),
             "contract": Part([*contract, "-k", TINY_CONTRACT_CUT], 120),
             "kernels": Part([*kernels, *small], 120),
-            "steps": Part([*steps, "tiny", "--tokens", "8", "--rounds", "1", "--ranks", "1"], 120),
+            "steps": Part([*steps, "tiny", "--tokens", "8", "--rounds", "1"], 120),
         }
     if importlib.util.find_spec("xdist"):
         # Much of the time goes to Triton's compiler, and to the start of ranks.

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 import torch
 
-from distopt.comm import choice, gloo
-from distopt.comm.gloo import GlooTransport
+from distopt.comm import choice
+from distopt.comm.cpu import GlooTransport, gloo
 from distopt.comm.handles import Handle
 
 #: "staged" is gloo's path for ranks that share a GPU.
@@ -22,37 +22,39 @@ class StrictTransport(GlooTransport):
 
     unfinished = 0
 
-    def _reduce(self, full):
+    def reduce_scatter(self, full, mean):
         twin = full.clone()
-        handle = super()._reduce(twin)
+        handle = super().reduce_scatter(twin, mean)
         return self._late(
             handle, [full], [], lambda: self.own_part(full).copy_(self.own_part(twin))
         )
 
-    def _reduce_into(self, shard, fill):
+    def reduce_scatter_into(self, shard, copy_in):
         twin = torch.empty_like(shard)
-        return self._late(super()._reduce_into(twin, fill), [shard], [], lambda: shard.copy_(twin))
+        return self._late(
+            super().reduce_scatter_into(twin, copy_in), [shard], [], lambda: shard.copy_(twin)
+        )
 
-    def _all_reduce(self, full):
+    def all_reduce(self, full, mean):
         twin = full.clone()
-        return self._late(super()._all_reduce(twin), [full], [], lambda: full.copy_(twin))
+        return self._late(super().all_reduce(twin, mean), [full], [], lambda: full.copy_(twin))
 
-    def _gather(self, full):
+    def all_gather(self, full):
         twin = full.clone()
         parts = list(full.view(self.size, -1))
         own = parts.pop(self.rank)
-        return self._late(super()._gather(twin), parts, [own], lambda: full.copy_(twin))
+        return self._late(super().all_gather(twin), parts, [own], lambda: full.copy_(twin))
 
-    def _all_to_all(self, outgoing, sent, incoming, received):
+    def all_to_all(self, outgoing, sent, incoming, received):
         twin = torch.empty_like(incoming)
-        handle = super()._all_to_all(outgoing.clone(), sent, twin, received)
+        handle = super().all_to_all(outgoing.clone(), sent, twin, received)
         return self._late(handle, [incoming], [outgoing], lambda: incoming.copy_(twin))
 
-    def _broadcast(self, flat, source):
+    def broadcast(self, flat, source):
         twin = flat.clone()
         outputs, inputs = ([], [flat]) if self.rank == source else ([flat], [])
         return self._late(
-            super()._broadcast(twin, source), outputs, inputs, lambda: flat.copy_(twin)
+            super().broadcast(twin, source), outputs, inputs, lambda: flat.copy_(twin)
         )
 
     def _late(self, handle, outputs, inputs, deliver):

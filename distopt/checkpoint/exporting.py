@@ -16,8 +16,8 @@ from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.shards import Layout, header_for, stream, widest_first
 from distopt.checkpoint.tensors import COPY_BYTES, SAFETENSORS_DTYPES, blocks_of
 from distopt.checkpoint.things import as_path
-from distopt.comm.heap import HeapTrimmer
-from distopt.comm.side_stream import HOST
+from distopt.comm.cpu import HeapTrimmer
+from distopt.comm.streams import HOST
 
 _PRECISIONS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 

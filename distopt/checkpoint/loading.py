@@ -12,12 +12,12 @@ from typing import Any
 import torch.distributed as dist
 
 from distopt.checkpoint.models import Apply, plan_model_load
+from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader
 from distopt.checkpoint.states import plan_optimizer_load
-from distopt.checkpoint.team import Team
 from distopt.checkpoint.things import Things, as_path
 from distopt.checkpoint.values import show
-from distopt.comm.peers import name_ranks
+from distopt.comm.control import name_ranks
 
 _KINDS = {
     "model": "a model",
@@ -79,29 +79,29 @@ def load(
         >>> runs
         2
     """
-    team = Team("load()", process_group, collective)
-    folder = team.each("", lambda: as_path("path", path))
-    sorted_things = Things(team, things)
-    with _open(team, folder) as reader:
-        plan = team.each("checking", lambda: _plan(reader, sorted_things))
+    ranks = Ranks("load()", process_group, collective)
+    folder = ranks.each("", lambda: as_path("path", path))
+    sorted_things = Things(ranks, things)
+    with _open(ranks, folder) as reader:
+        plan = ranks.each("checking", lambda: _plan(reader, sorted_things))
         _warn_of_left_out(reader)
-        with _objects_loaded(team, things, plan.states):
-            team.each("reading", lambda: _run(plan.reads))
+        with _objects_loaded(ranks, things, plan.states):
+            ranks.each("reading", lambda: _run(plan.reads))
     for weights in sorted_things.weights:
-        weights.publish(sorted_things.loaded)
-    team.each("finishing", lambda: _run(plan.finishes))
+        weights.write(sorted_things.loaded)
+    ranks.each("finishing", lambda: _run(plan.finishes))
     return plan.values
 
 
-def _open(team: Team, folder: Path) -> Reader:
+def _open(ranks: Ranks, folder: Path) -> Reader:
     def find() -> Reader | FileNotFoundError:
         try:
-            return Reader(folder, team.rank, team.size)
+            return Reader(folder, ranks.rank, ranks.size)
         except FileNotFoundError as absence:
             return absence
 
-    found = team.each("opening", find)
-    seen = team.share("comparing", lambda: found.checksum if isinstance(found, Reader) else None)
+    found = ranks.each("opening", find)
+    seen = ranks.share("comparing", lambda: found.checksum if isinstance(found, Reader) else None)
     if others := [rank for rank, checksum in enumerate(seen) if checksum != seen[0]]:
         raise RuntimeError(
             f"In {str(folder)!r}, rank 0 and {name_ranks(others)} don't see the same checkpoint. "
@@ -169,7 +169,7 @@ def _warn_of_left_out(reader: Reader) -> None:
 
 @contextmanager
 def _objects_loaded(
-    team: Team, things: Mapping[str, Any], states: dict[str, Any]
+    ranks: Ranks, things: Mapping[str, Any], states: dict[str, Any]
 ) -> Iterator[None]:
     """Only an object can tell whether its state fits.
 
@@ -187,7 +187,7 @@ def _objects_loaded(
                 raise ValueError(f"{show((name,))} refused its saved state: {error}") from error
 
     with ExitStack() as undo:
-        team.each("loading objects", load_all)
+        ranks.each("loading objects", load_all)
         yield
         undo.pop_all()
 

@@ -13,8 +13,7 @@ from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.tensors import identity_of, is_dense
 from distopt.checkpoint.things import Things, plain_key
 from distopt.checkpoint.values import Node, Place, show
-from distopt.zero.ranges import without_gathering
-from distopt.zero.stage3.dropped import DroppedParameter
+from distopt.zero import ShardedParameter, without_gathering
 
 Apply = Callable[[], None]
 
@@ -97,7 +96,7 @@ def plan_model_load(reader: Reader, things: Things, name: str) -> tuple[Apply, A
             _check_equal(reader, place, source, other)
 
     def finish() -> None:
-        for key in [key for key, each in state.items() if isinstance(each, DroppedParameter)]:
+        for key in [key for key, each in state.items() if isinstance(each, ShardedParameter)]:
             del state[key]
         # For extra state, and the model's own hooks. A tensor that is in place is not copied.
         with without_gathering():
@@ -160,7 +159,7 @@ def _check_shape(place: Place, target: Tensor, shape: Iterable[int]) -> None:
 
 
 def _check_is_plain(place: Place, target: Tensor) -> None:
-    if not isinstance(target, DroppedParameter) and type(target.detach()) is not Tensor:
+    if not isinstance(target, ShardedParameter) and type(target.detach()) is not Tensor:
         raise ValueError(
             f"{show(place)} is a {type(target).__name__}, and only plain tensors can be loaded. "
             "Load the plain model, and shard or quantise it afterwards."

@@ -12,7 +12,7 @@ from distopt.checkpoint.plan import ELSEWHERE, Leaf, SavePlan
 from distopt.checkpoint.tensors import name_of
 from distopt.checkpoint.things import Things, members_of
 from distopt.checkpoint.values import Place, show
-from distopt.zero.ranges import ShardedOptimizer, ShardedState
+from distopt.zero import ShardedOptimizer, ShardedState
 
 #: The keys of a group that are no settings.
 MEMBERSHIP = ("params", "param_names")

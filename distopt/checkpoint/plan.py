@@ -14,8 +14,8 @@ from torch import Tensor
 
 from distopt.checkpoint.tensors import BLOCK_BYTES, fingerprint, name_of
 from distopt.checkpoint.values import Node, Place, encode, show
-from distopt.comm.side_stream import HOST
-from distopt.zero.ranges import Span
+from distopt.comm.streams import HOST
+from distopt.zero import Span
 
 #: Stands for a part of the plan that another rank gives.
 ELSEWHERE = ...

@@ -14,8 +14,8 @@ from distopt.checkpoint.shards import Shard, check_size
 from distopt.checkpoint.tensors import COPY_BYTES, DTYPES, memory_of
 from distopt.checkpoint.values import Node, decode
 from distopt.comm import world
-from distopt.comm.side_stream import HOST
-from distopt.zero.ranges import Span
+from distopt.comm.streams import HOST
+from distopt.zero import Span
 
 _MOST_OPEN_FILES = 64
 

@@ -14,8 +14,8 @@ from distopt.checkpoint.folder import Replacement, make_folder, shard_name
 from distopt.checkpoint.models import plan_model_save
 from distopt.checkpoint.optimizers import plan_optimizer_save
 from distopt.checkpoint.plan import Leaf, SavePlan, WriteItem, choose_writers, join_pieces, merge
+from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.shards import WriteResult, in_background, write_shard
-from distopt.checkpoint.team import Team
 from distopt.checkpoint.tensors import fingerprint
 from distopt.checkpoint.things import Things, as_path
 
@@ -52,14 +52,14 @@ def save(
         ...     distopt.load(folder, {"model": torch.nn.Linear(4, 2)})  # in a plain process
         {'step': 7}
     """
-    team = Team("save()", process_group, collective)
-    folder = team.each("", lambda: _check_arguments(path, frozen))
-    sorted_things = Things(team, things)
-    if not _attempt(team, folder, sorted_things, frozen=frozen, glance=True):
-        _attempt(team, folder, sorted_things, frozen=frozen, glance=False)
+    ranks = Ranks("save()", process_group, collective)
+    folder = ranks.each("", lambda: _check_arguments(path, frozen))
+    sorted_things = Things(ranks, things)
+    if not _attempt(ranks, folder, sorted_things, frozen=frozen, glance=True):
+        _attempt(ranks, folder, sorted_things, frozen=frozen, glance=False)
 
 
-def _attempt(team: Team, folder: Path, things: Things, *, frozen: bool, glance: bool) -> bool:
+def _attempt(ranks: Ranks, folder: Path, things: Things, *, frozen: bool, glance: bool) -> bool:
     """With ``glance``, copies that start alike are compared in full only while the disk is busy.
 
     Returns False if they differ after all. Nothing has then been published.
@@ -67,31 +67,31 @@ def _attempt(team: Team, folder: Path, things: Things, *, frozen: bool, glance: 
     plan = SavePlan()
 
     def list_copies() -> dict[str, Any]:
-        _fill_in(plan, things, frozen, team.rank)
-        return plan.copies(compare=team.size > 1, glance=glance)
+        _fill_in(plan, things, frozen, ranks.rank)
+        return plan.copies(compare=ranks.size > 1, glance=glance)
 
-    copies = team.collect("comparing", team.each("listing", list_copies))
-    writers = team.first("dividing", lambda: choose_writers(copies))
+    copies = ranks.collect("comparing", ranks.each("listing", list_copies))
+    writers = ranks.first("dividing", lambda: choose_writers(copies))
     presumed = plan.presumed_equal(writers)
-    plan.keep_share(team.rank, writers)
-    plans = team.collect("planning", (plan.things, plan.pieces()))
-    content: dict[str, Any] = {"world_size": team.size, "files": []}
+    plan.keep_share(ranks.rank, writers)
+    plans = ranks.collect("planning", (plan.things, plan.pieces()))
+    content: dict[str, Any] = {"world_size": ranks.size, "files": []}
     replacement = Replacement(folder)
 
     def begin() -> str:
         content["tensors"] = join_pieces([pieces for _, pieces in plans])
         content["things"] = merge([planned for planned, _ in plans])
-        return replacement.begin(team.size)
+        return replacement.begin(ranks.size)
 
     try:
-        shard = folder / shard_name(team.first("beginning", begin), team.rank)
-        written = _write(team, shard, plan, presumed)
+        shard = folder / shard_name(ranks.first("beginning", begin), ranks.rank)
+        written = _write(ranks, shard, plan, presumed)
         if len({digest for _, digest in written}) > 1:
             _discard(shard)
             return False
         content["files"] = [result for result, _ in written]
-        _prepare(team, shard, replacement, content)
-        team.first("publishing", lambda: _publish(replacement))
+        _prepare(ranks, shard, replacement, content)
+        ranks.first("publishing", lambda: _publish(replacement))
     finally:
         replacement.end()
     return True
@@ -115,7 +115,7 @@ def _fill_in(plan: SavePlan, things: Things, frozen: bool, rank: int) -> None:
 
 
 def _write(
-    team: Team, shard: Path, plan: SavePlan, presumed: Sequence[WriteItem]
+    ranks: Ranks, shard: Path, plan: SavePlan, presumed: Sequence[WriteItem]
 ) -> list[tuple[WriteResult, bytes]]:
     """Each rank's result, and its digest of the copies that are presumed to be equal."""
     digest = hashlib.blake2b(digest_size=16)
@@ -138,19 +138,19 @@ def _write(
             raise
 
     try:
-        return team.share("writing", write)
+        return ranks.share("writing", write)
     except BaseException:
         # Rank 0 publishes only after a meeting that this rank will now never reach.
         _discard(shard)
         raise
 
 
-def _prepare(team: Team, shard: Path, replacement: Replacement, content: dict[str, Any]) -> None:
+def _prepare(ranks: Ranks, shard: Path, replacement: Replacement, content: dict[str, Any]) -> None:
     try:
-        team.first("checking", lambda: replacement.prepare(content))
+        ranks.first("checking", lambda: replacement.prepare(content))
     except Exception:
         # Rank 0 may not see this shard to delete it. But if contact is lost, it may yet publish.
-        if team.heard_failure:
+        if ranks.heard_failure:
             _discard(shard)
         raise
 

@@ -15,10 +15,9 @@ from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.tensors import DTYPES
 from distopt.checkpoint.things import Things, members_of
 from distopt.checkpoint.values import Node, show
-from distopt.comm.heap import HeapTrimmer
-from distopt.comm.side_stream import HOST
-from distopt.zero.ranges import ShardedState, Span
-from distopt.zero.stage3.dropped import DroppedParameter
+from distopt.comm.cpu import HeapTrimmer
+from distopt.comm.streams import HOST
+from distopt.zero import ShardedParameter, ShardedState, Span
 
 
 def plan_optimizer_load(reader: Reader, things: Things, name: str) -> list[Apply]:
@@ -103,7 +102,7 @@ class _Plan:
             for param, _ in entries:
                 if id(param) in states:
                     self._sharded.put(param, states[id(param)])
-        self._sharded.settle()
+        self._sharded.upgrade_state()
         load_weights(self._reader, self._things, self._masters)
 
     def _can_drop_state(self) -> bool:
@@ -203,7 +202,7 @@ class _Plan:
     def _layout_of(self, param: Tensor, saved: Span) -> Span:
         if self._sharded is not None:
             return self._sharded.whole_span(param)
-        return saved if isinstance(param, DroppedParameter) else Span.of(param)
+        return saved if isinstance(param, ShardedParameter) else Span.of(param)
 
 
 def _check_shape(name: str, shape: tuple[int, ...], span: Span) -> None:

@@ -7,9 +7,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from distopt.comm.side_stream import HOST
-from distopt.zero.bucket import checksum
-from distopt.zero.stage3.dropped import DroppedParameter
+from distopt.comm.streams import HOST
+from distopt.zero import ShardedParameter, checksum
 
 #: The unit of reading: each block of a piece has a checksum of its own.
 BLOCK_BYTES = 2**19
@@ -45,7 +44,7 @@ DTYPES = {name_of(each): each for each in vars(torch).values() if isinstance(eac
 
 
 def is_dense(tensor: Tensor) -> bool:
-    if isinstance(tensor, DroppedParameter):
+    if isinstance(tensor, ShardedParameter):
         return True
     is_plain = not nn.parameter.is_lazy(tensor) and type(tensor.detach()) is Tensor
     return is_plain and tensor.layout == torch.strided
@@ -53,7 +52,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 def identity_of(tensor: Tensor) -> object:
     """Tied tensors are one object, or the same view of the same memory."""
-    if isinstance(tensor, DroppedParameter) or not is_dense(tensor) or not tensor.data_ptr():
+    if isinstance(tensor, ShardedParameter) or not is_dense(tensor) or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

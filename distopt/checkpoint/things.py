@@ -10,13 +10,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 from torch.optim import Optimizer
 
-from distopt.checkpoint.team import Team
+from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.tensors import identity_of
 from distopt.checkpoint.values import show
-from distopt.comm.agreement import Topic
-from distopt.zero.ranges import ShardedOptimizer, ShardedWeights, without_gathering
-from distopt.zero.stage3.dropped import DroppedParameter
-from distopt.zero.stepping.wrapped import parameters_of, stepper_of
+from distopt.comm.fingerprint import Topic
+from distopt.zero import (
+    ShardedOptimizer,
+    ShardedParameter,
+    ShardView,
+    is_wrapped,
+    parameters_of,
+    without_gathering,
+)
 
 _THINGS = Topic("their things", "Pass the same names, for the same kinds of thing, on every rank.")
 
@@ -83,39 +88,39 @@ class Things:
         loaded: The ids of the parameters that a load has set.
     """
 
-    def __init__(self, team: Team, things: Mapping[str, Any]) -> None:
-        self._team, self.given = team, things
+    def __init__(self, ranks: Ranks, things: Mapping[str, Any]) -> None:
+        self._ranks, self.given = ranks, things
         self.kinds: dict[str, str] = {}
         self.states: dict[str, dict[str, Any]] = {}
         self.names: dict[int, str] = {}
         self.sharded: dict[str, ShardedOptimizer] = {}
         self.loaded: set[int] = set()
-        found = team.each("", self._survey)
-        team.compare("its things", {_THINGS: dict(sorted(self.kinds.items()))})
+        found = ranks.each("", self._survey)
+        ranks.compare("its things", {_THINGS: dict(sorted(self.kinds.items()))})
         # The garbage collector may have taken a dropped wrapper on some ranks only.
-        alive = team.share("its shards", lambda: {n: w.has_optimizer for n, w in found.items()})
+        alive = ranks.share("its shards", lambda: {n: w.has_optimizer for n, w in found.items()})
         for sharded in self.sharded.values():
-            sharded.catch_up(team.call, collective=self.is_common(sharded))
-        self.weights: list[ShardedWeights] = []
+            sharded.catch_up(ranks.call, collective=self.is_common(sharded))
+        self.weights: list[ShardView] = []
         for number, weights in sorted(found.items()):
             if all(number in each for each in alive):
                 can_meet = self.is_common(weights) and all(each[number] for each in alive)
-                weights.catch_up(team.call, collective=can_meet)
+                weights.catch_up(ranks.call, collective=can_meet)
                 self.weights.append(weights)
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         """By name, so that the order of the dict may differ by rank."""
         return {name: self.given[name] for name in sorted(self.kinds) if self.kinds[name] == kind}
 
-    def weights_of(self, param: Tensor) -> ShardedWeights | None:
+    def weights_of(self, param: Tensor) -> ShardView | None:
         """None for a parameter that is read and written where it is."""
         return next((each for each in self.weights if each.holds(param)), None)
 
-    def is_common(self, sharded: ShardedWeights | ShardedOptimizer) -> bool:
+    def is_common(self, sharded: ShardView | ShardedOptimizer) -> bool:
         """Whether all ranks train it as one, so that it can't take values that differ by rank."""
-        return sharded.peers is self._team.peers and self._team.size > 1
+        return sharded.comm.channel is self._ranks.channel and self._ranks.size > 1
 
-    def _survey(self) -> dict[int, ShardedWeights]:
+    def _survey(self) -> dict[int, ShardView]:
         if not isinstance(self.given, Mapping):
             raise TypeError(
                 f"things is a {type(self.given).__name__}. Pass a dict, such as "
@@ -139,49 +144,49 @@ class Things:
         for name, thing in self.of_kind("optimizer").items():
             self._survey_optimizer(name, thing)
             params += [param for each in members_of(thing) for param in parameters_of(each)]
-        usable = [each for each in ShardedWeights.holding(params) if self._can_use(each)]
+        usable = [each for each in ShardView.holding(params) if self._can_use(each)]
         for param in params:
-            if isinstance(param, DroppedParameter) and not any(w.holds(param) for w in usable):
+            if isinstance(param, ShardedParameter) and not any(w.holds(param) for w in usable):
                 raise self._out_of_reach(self.names.get(id(param), "A parameter"))
         return {next(n for n, p in enumerate(params) if each.holds(p)): each for each in usable}
 
     def _survey_optimizer(self, name: str, thing: Any) -> None:
         if (sharded := ShardedOptimizer.of(thing)) is not None:
-            if sharded.is_divided and sharded.peers is not self._team.peers:
+            if sharded.is_divided and sharded.comm.channel is not self._ranks.channel:
                 raise self._out_of_reach(show((name,)))
             if sharded.has_hooks_on_the_dict():
                 warnings.warn(
-                    f"{show((name,))} has hooks that edit its state dict. {self._team.call} works "
+                    f"{show((name,))} has hooks that edit its state dict. {self._ranks.call} works "
                     "on shards, and skips them. Give what they add a name of its own in things.",
                     stacklevel=1,
                 )
             self.sharded[name] = sharded
-        elif any(stepper_of(each) or ShardedOptimizer.of(each) for each in members_of(thing)):
+        elif any(is_wrapped(each) or ShardedOptimizer.of(each) for each in members_of(thing)):
             raise TypeError(
                 f"{show((name,))} is an optimizer inside a ZeRO wrapper, or a list of wrappers. "
                 "Pass each wrapper itself, under a name of its own."
             )
 
-    def _can_use(self, weights: ShardedWeights) -> bool:
+    def _can_use(self, weights: ShardView) -> bool:
         """If not, a rank that acts alone makes do with the parameters themselves."""
-        team = self._team
-        is_in_reach = weights.peers is team.peers or not weights.is_divided
-        if team.collective and not is_in_reach:
+        ranks = self._ranks
+        is_in_reach = weights.comm.channel is ranks.channel or not weights.is_divided
+        if ranks.collective and not is_in_reach:
             raise self._out_of_reach("The model")
-        if team.collective and weights.is_gathered():
+        if ranks.collective and weights.is_gathered():
             raise RuntimeError(
-                f"{team.call} can't run inside `with optimizer.gathered():` at stage 3, where the "
+                f"{ranks.call} can't run inside `with optimizer.gathered():` at stage 3, where the "
                 "model uses a copy of the shards. Call it after the block."
             )
         return is_in_reach and not weights.is_gathered()
 
     def _out_of_reach(self, what: str) -> Exception:
-        if self._team.collective:
+        if self._ranks.collective:
             return ValueError(
-                f"{what} is sharded over another process group than that of {self._team.call}. "
+                f"{what} is sharded over another process group than that of {self._ranks.call}. "
                 "Pass the optimizer's group as process_group=, and each group a folder of its own."
             )
         return ValueError(
-            f"{what} is sharded, so one rank has only a part of it. Call {self._team.call} on "
+            f"{what} is sharded, so one rank has only a part of it. Call {self._ranks.call} on "
             "every rank, without collective=False."
         )

@@ -7,7 +7,7 @@ from decimal import Decimal
 import distopt
 from distopt.cli.options import DTYPES, STAGES, CommandError, add_dtype, positive_int
 from distopt.cli.tables import count_ranks, format_bytes, format_table
-from distopt.zero.estimate import STATE_TENSORS
+from distopt.zero import STATE_TENSORS
 
 # A comma counts only between groups of three digits, with no suffix: 7,500B may mean 7.5B.
 _COUNT = re.compile(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import torch
 
-from distopt.comm.choice import choose_transport
+from distopt.comm.choice import forced_transport
 from distopt.comm.timeout import timeout_seconds
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -23,7 +23,7 @@ def check_environment() -> None:
     """Raise for a bad ``DISTOPT_`` variable, before any rank starts."""
     try:
         timeout_seconds()
-        choose_transport(None, ())
+        forced_transport()
     except ValueError as error:
         raise CommandError(error) from error
 

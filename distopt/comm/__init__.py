@@ -1,1 +1,1 @@
-"""Who this rank is, and how bytes get to the others."""
+"""Ranks, devices and collectives. ``Communicator`` is what the other folders use."""

@@ -2,37 +2,35 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
-from distopt.comm.gloo import GlooTransport
+from distopt.comm.control import ControlChannel
+from distopt.comm.cpu import GlooTransport, open_shared_memory
 from distopt.comm.native import NativeTransport
-from distopt.comm.peers import Peers
-from distopt.comm.ring import ring_of
-from distopt.comm.shm import ShmTransport
-from distopt.comm.transport import Transport
+from distopt.comm.transport import Allocate, Transport
 from distopt.comm.world import expected_world_size
 
 
-def _shm_or_gloo(peers: Peers, group: "dist.ProcessGroup | None") -> Transport:
+def _shm_or_gloo(
+    channel: ControlChannel, group: "dist.ProcessGroup | None", allocate: Allocate
+) -> Transport:
     """Collective. Either all ranks get shared memory, or none does."""
-    if peers.size == 1:
-        return GlooTransport(peers, group)
-    if (ring := ring_of(peers)) is not None:
-        return ShmTransport(peers, group, ring)
-    if _forced() == "shm":
+    if (transport := open_shared_memory(channel, allocate)) is not None:
+        return transport
+    if forced_transport() == "shm":
         warnings.warn(
             "DISTOPT_TRANSPORT is 'shm', but gloo is used: the ranks aren't all on one Linux host "
             "and in one network namespace, or one of them is out of memory or of open files.",
             RuntimeWarning,
             stacklevel=2,
         )
-    return GlooTransport(peers, group)
+    return GlooTransport(channel, group, allocate)
 
 
-TRANSPORTS: dict[str, Callable[[Peers, "dist.ProcessGroup | None"], Transport]] = {
+TRANSPORTS: dict[str, Callable[..., Transport]] = {
     "native": NativeTransport,
     "gloo": GlooTransport,
     "shm": _shm_or_gloo,
@@ -58,19 +56,26 @@ def resolve_group(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | Non
     return None
 
 
-def choose_transport(group: "dist.ProcessGroup | None", devices: Iterable[torch.device]) -> str:
-    """The name of the transport for tensors on ``devices``. ``DISTOPT_TRANSPORT`` forces one."""
-    if (forced := _forced()) or group is None:
-        return forced or "gloo"
-    kinds = {device.type for device in devices}
+def choose_transport(group: "dist.ProcessGroup | None", device: torch.device) -> str:
+    """The name of the transport for tensors on ``device``.
+
+    ``DISTOPT_TRANSPORT`` forces one. A device that the group has no backend for, such as the CPU
+    in a group of NCCL alone, takes connections of our own.
+    """
+    forced = forced_transport()
+    if group is None:
+        return "gloo"
     backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-    in_use = [backends.get(kind) for kind in kinds]
-    if all(in_use) and set(in_use) - {"gloo"}:
+    backend = backends.get(device.type)
+    if forced and (backend or forced != "native"):
+        return forced
+    # Of the other backends, MPI can't take a mean.
+    if backend not in (None, "gloo", "mpi"):
         return "native"
-    return "shm" if kinds == {"cpu"} else "gloo"
+    return "shm" if device.type == "cpu" else "gloo"
 
 
-def _forced() -> str:
+def forced_transport() -> str:
     forced = os.environ.get("DISTOPT_TRANSPORT", "").strip().lower()
     if forced and forced not in TRANSPORTS:
         raise ValueError(

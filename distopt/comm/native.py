@@ -6,39 +6,42 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distopt.comm.handles import Handle
-from distopt.comm.transport import Fill, Transport, as_real
+from distopt.comm.transport import CopyIn, Transport, as_real
 
-
-def _collective(name: str, name_before_torch_2_13: str) -> Any:
-    return getattr(dist, name, None) or getattr(dist, name_before_torch_2_13)
+# Renamed in torch 2.13.
+_ALL_GATHER = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_REDUCE_SCATTER = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 class NativeTransport(Transport):
-    def _reduce(self, full: Tensor) -> Handle:
-        return self._reduce_scatter(self.own_part(full), full)
+    """NCCL divides as it adds, so a mean costs no pass of its own."""
 
-    def _reduce_into(self, shard: Tensor, fill: Fill) -> Handle:
-        return self._reduce_scatter(as_real(shard), as_real(self._filled(shard, fill)))
+    def reduce_scatter(self, full: Tensor, mean: bool) -> Handle:
+        return self._start(_REDUCE_SCATTER, self.own_part(full), full, _operation(mean))
 
-    def _all_reduce(self, full: Tensor) -> Handle:
-        return self._start(dist.all_reduce, full)
+    def reduce_scatter_into(self, shard: Tensor, copy_in: CopyIn) -> Handle:
+        full = self._allocate(self.size * shard.numel(), shard.dtype, shard.device)
+        copy_in(0, full)
+        return self._start(_REDUCE_SCATTER, as_real(shard), as_real(full), dist.ReduceOp.AVG)
 
-    def _gather(self, full: Tensor) -> Handle:
-        all_gather = _collective("all_gather_single", "all_gather_into_tensor")
-        return self._start(all_gather, full, self.own_part(full))
+    def all_reduce(self, full: Tensor, mean: bool) -> Handle:
+        return self._start(dist.all_reduce, full, _operation(mean))
 
-    def _all_to_all(
+    def all_gather(self, full: Tensor) -> Handle:
+        return self._start(_ALL_GATHER, full, self.own_part(full))
+
+    def all_to_all(
         self, outgoing: Tensor, sent: list[int], incoming: Tensor, received: list[int]
     ) -> Handle:
         return self._start(dist.all_to_all_single, incoming, outgoing, received, sent)
 
-    def _broadcast(self, flat: Tensor, source: int) -> Handle:
+    def broadcast(self, flat: Tensor, source: int) -> Handle:
         return self._start(dist.broadcast, flat, group_src=source)
-
-    def _reduce_scatter(self, shard: Tensor, full: Tensor) -> Handle:
-        reduce_scatter = _collective("reduce_scatter_single", "reduce_scatter_tensor")
-        return self._start(reduce_scatter, shard, full)
 
     def _start(self, collective: Any, *args: object, **options: object) -> Handle:
         work = collective(*args, **options, group=self._group, async_op=True)
         return Handle(work.wait, *args)
+
+
+def _operation(mean: bool) -> Any:
+    return dist.ReduceOp.AVG if mean else dist.ReduceOp.SUM

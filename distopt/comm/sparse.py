@@ -8,10 +8,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distopt.comm import world
-from distopt.comm.agreement import Agreement, Topic
-from distopt.comm.choice import TRANSPORTS, choose_transport, resolve_group
-from distopt.comm.peers import connect
-from distopt.comm.transport import Cargo, Transport
+from distopt.comm.choice import resolve_group
+from distopt.comm.communicator import Cargo, Communicator
+from distopt.comm.fingerprint import Topic
 
 _PHASE = "all_reduce_sparse()"
 _TENSORS = Topic("their tensors", "Pass the gradient of the same parameter on every rank.")
@@ -41,53 +40,52 @@ def all_reduce_sparse(
         >>> distopt.launch(gradient, world_size=2)[0]
         ([[0, 1, 7]], [[0.5, 0.5], [0.5, 0.5], [1.0, 1.0]])
     """
-    group = resolve_group(process_group)
-    agreement = Agreement(connect(group, _PHASE), advice="A rank without a gradient passes None.")
+    advice = "A rank without a gradient passes None."
+    comm = Communicator(resolve_group(process_group), _PHASE, advice)
     error, mine, kind = _objection(tensor), None, None
     if tensor is not None and error is None:
         mine = tensor.to(_sum_dtype(tensor.dtype)).coalesce().to(tensor.dtype)
         kind = (tuple(mine.shape), mine.sparse_dim(), mine.dtype, mine.device.type)
     count = 0 if mine is None else len(mine.values())
-    kinds, counts = zip(*agreement.reach(_PHASE, share=(kind, count), error=error), strict=True)
+    kinds, counts = zip(*comm.check_ranks(_PHASE, share=(kind, count), error=error), strict=True)
     if not any(kinds):
         return None
     first = next(filter(None, kinds))
     if len(set(filter(None, kinds))) > 1:
         names = ("the shape", "the number of sparse dimensions", "the dtype", "the device")
-        agreement.reach(_PHASE, same={_TENSORS: dict(zip(names, kind or first, strict=True))})
+        comm.check_ranks(_PHASE, same={_TENSORS: dict(zip(names, kind or first, strict=True))})
     if mine is None:
         mine = _no_rows(*first)
-    transport = TRANSPORTS[choose_transport(group, [mine.device])](agreement.peers, group)
-    return sum_rows(transport, mine, list(counts)).div_(transport.size).to(mine.dtype).coalesce()
+    return sum_rows(comm, mine, list(counts)).div_(comm.size).to(mine.dtype).coalesce()
 
 
-def sum_rows(transport: Transport, mine: Tensor, counts: list[int]) -> Tensor:
+def sum_rows(comm: Communicator, mine: Tensor, counts: list[int]) -> Tensor:
     """The coalesced sum over ranks of a sparse tensor. It is in fp32 if ``mine`` is in 16 bits.
 
     Args:
-        transport: Counts the bytes as gradients.
+        comm: Counts the bytes as gradients.
         mine: Coalesced. With no rows, it still gives the shape, the dtype and the device.
         counts: ``len(mine.values())`` of each rank.
     """
-    indices = gather_rows(transport, mine.indices().T, counts, "gradients").T
-    values = gather_rows(transport, mine.values(), counts, "gradients").to(_sum_dtype(mine.dtype))
+    indices = gather_rows(comm, mine.indices().T, counts, "gradients").T
+    values = gather_rows(comm, mine.values(), counts, "gradients").to(_sum_dtype(mine.dtype))
     return torch.sparse_coo_tensor(indices, values, mine.shape, check_invariants=False).coalesce()
 
 
-def gather_rows(transport: Transport, rows: Tensor, counts: list[int], cargo: Cargo) -> Tensor:
+def gather_rows(comm: Communicator, rows: Tensor, counts: list[int], cargo: Cargo) -> Tensor:
     """Every rank's rows, in rank order. Nothing is padded to the longest."""
     if not sum(counts) * rows.shape[1:].numel():
         return rows.new_empty(sum(counts), *rows.shape[1:])
-    copies = torch.cat([rows] * transport.size)
-    return swap_rows(transport, copies, [len(rows)] * transport.size, counts, cargo)
+    copies = torch.cat([rows] * comm.size)
+    return swap_rows(comm, copies, [len(rows)] * comm.size, counts, cargo)
 
 
 def swap_rows(
-    transport: Transport, rows: Tensor, sent: list[int], received: list[int], cargo: Cargo
+    comm: Communicator, rows: Tensor, sent: list[int], received: list[int], cargo: Cargo
 ) -> Tensor:
     """An all-to-all whose counts, by rank, are of rows. Returns those that arrive."""
     incoming, width = rows.new_empty(sum(received), *rows.shape[1:]), rows.shape[1:].numel()
-    transport.all_to_all(
+    comm.all_to_all(
         rows.contiguous().view(-1),
         [count * width for count in sent],
         incoming.view(-1),

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from distopt.comm.agreement import Agreement
-from distopt.comm.peers import connect
+from distopt.comm.communicator import Communicator
 
 # Counts down, so that our names are never those of the user's groups.
 _last_count = 0
@@ -26,7 +25,7 @@ def split_group(
         # Equal on two ranks if the part of the salt that we can't set is.
         salt = dist.distributed_c10d._hash_ranks_to_str([])
     mine = (label, salt, count, _last_count)
-    shares = Agreement(connect(group, doing), advice="").reach(doing, share=mine)
+    shares = Communicator(group, doing).check_ranks(doing, share=mine)
     labels, salts, counts, last_counts = zip(*shares, strict=True)
     if group is None or len(set(labels)) == 1:
         return group

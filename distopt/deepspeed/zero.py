@@ -6,8 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import Tensor, nn
 
 from distopt.deepspeed.advice import advise_in
-from distopt.zero.core import Core, by_core
-from distopt.zero.gathered import gathered
+from distopt.zero import ShardView
 
 __getattr__ = advise_in(__name__)
 
@@ -42,20 +41,20 @@ def GatheredParameters(
         return
     listed = [params] if isinstance(params, Tensor) else list(params)
     with ExitStack() as stack:
-        for core, held in by_core(listed).items():
-            if core is not None and core.lender is not None:
-                stack.enter_context(_lent(core, held, modifier_rank))
+        for view, held in ShardView.by_wrapper(listed):
+            if view is not None and view.stage == 3:
+                stack.enter_context(_gathered(view, held, modifier_rank))
         yield
 
 
 @contextmanager
-def _lent(core: Core, params: list[Tensor], source: int | None) -> Iterator[None]:
-    size = core.agreement.peers.size
+def _gathered(view: ShardView, params: list[Tensor], source: int | None) -> Iterator[None]:
+    size = view.comm.size
     if source is not None and source not in range(size):
         raise ValueError(f"modifier_rank is {source!r}. Pass 0 to {size - 1}, or None.")
-    with gathered(core, [nn.ParameterList(params)]):
+    with view.gathered(params):
         yield
         if source is not None:
-            core.agreement.reach(f"the end of GatheredParameters(modifier_rank={source})")
+            view.comm.check_ranks(f"the end of GatheredParameters(modifier_rank={source})")
             for param in params:
-                core.weights.copy_from(source, param)
+                view.comm.broadcast_tensor(param, source)

@@ -14,8 +14,7 @@ from distopt.engine import schedules
 from distopt.engine.checks import nearest
 from distopt.optim.like_deepspeed import FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
-from distopt.zero.front import Front
-from distopt.zero.stepping.wrapped import settings_of
+from distopt.zero import Wrapper, settings_of
 
 _ONE_BIT = ("onebitadam", "zerooneadam", "onebitlamb")
 
@@ -70,7 +69,7 @@ def find_scheduler(
 
 def _stand_in_for(optimizers: list[Optimizer]) -> Optimizer:
     """It has copies of their groups, so a scheduler on it changes nothing."""
-    front = Front(optimizers)
+    front = Wrapper(optimizers)
     stand_in = Optimizer([{"params": []}], front.defaults)
     stand_in.param_groups = [{**settings_of(group), "params": []} for group in front.param_groups]
     return stand_in

@@ -18,14 +18,14 @@ from distopt.checkpoint import manifest
 from distopt.checkpoint.folder import replacing
 from distopt.checkpoint.latest import LATEST, checked_name, read_latest, write_latest
 from distopt.checkpoint.overlap import Overlap
+from distopt.checkpoint.ranks import WholeJob
 from distopt.checkpoint.tensors import identity_of
 from distopt.checkpoint.things import as_path, plain_key
-from distopt.comm.agreement import Topic
-from distopt.comm.side_stream import HOST
+from distopt.comm.fingerprint import Topic
+from distopt.comm.streams import HOST
 from distopt.engine.groups import Groups
 from distopt.engine.loader import DataLoader
 from distopt.engine.optimizer import EngineOptimizer
-from distopt.engine.team import WholeJob
 
 _ARGUMENTS = Topic("their arguments", "Pass the same on every rank. A time in a tag can differ.")
 _PARTS = Topic(
@@ -76,44 +76,44 @@ def save(
     frozen: bool,
 ) -> None:
     """Collective. ``latest`` changes only when every part of the model is saved."""
-    team = WholeJob("save_checkpoint()")
-    folder, name = team.each("", lambda: (as_path("save_dir", save_dir), _checked_tag(tag)))
-    team.compare("its arguments", {_ARGUMENTS: {"tag": name, "save_latest": save_latest}})
+    ranks = WholeJob("save_checkpoint()")
+    folder, name = ranks.each("", lambda: (as_path("save_dir", save_dir), _checked_tag(tag)))
+    ranks.compare("its arguments", {_ARGUMENTS: {"tag": name, "save_latest": save_latest}})
     _warn_of_what_is_lost(engine)
     things = {
         "model": engine.module,
         **_resumable(engine),
         "counters": {counter: getattr(engine, counter) for counter in _COUNTERS},
-        "save_id": team.first("naming", lambda: secrets.token_hex(8)),
-        **_client_things(team, client_state),
+        "save_id": ranks.first("naming", lambda: secrets.token_hex(8)),
+        **_client_things(ranks, client_state),
     }
     part = _folder_of_part(folder / name, groups)
-    team.each(
+    ranks.each(
         "saving", lambda: checkpoint.save(part, things, frozen=frozen, process_group=groups.data)
     )
     if save_latest:
-        team.first("naming the latest", lambda: write_latest(folder, name))
+        ranks.first("naming the latest", lambda: write_latest(folder, name))
 
 
 def load(
     engine: Trainer, groups: Groups, load_dir: object, tag: object, wanted: Wanted
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
     """Collective."""
-    team = WholeJob("load_checkpoint()")
-    folder = team.each("", lambda: as_path("load_dir", load_dir))
-    given = team.each("its tag", lambda: None if tag is None else _checked_tag(tag))
-    team.compare("its arguments", {_ARGUMENTS: {"tag": given, **wanted._asdict()}})
-    if (name := team.first("looking", lambda: _find(folder, given, groups))) is None:
+    ranks = WholeJob("load_checkpoint()")
+    folder = ranks.each("", lambda: as_path("load_dir", load_dir))
+    given = ranks.each("its tag", lambda: None if tag is None else _checked_tag(tag))
+    ranks.compare("its arguments", {_ARGUMENTS: {"tag": given, **wanted._asdict()}})
+    if (name := ranks.first("looking", lambda: _find(folder, given, groups))) is None:
         lacking = f"no file {LATEST!r}" if given is None else f"no checkpoint {given!r}"
         warnings.warn(f"Nothing is loaded: {str(folder)!r} has {lacking}.", stacklevel=3)
         return None, None
 
     part = _folder_of_part(folder / name, groups)
-    saved = team.each("opening", lambda: manifest.read(part)["things"])
-    team.compare("its parts", {_PARTS: saved.get("save_id")})
+    saved = ranks.each("opening", lambda: manifest.read(part)["things"])
+    ranks.compare("its parts", {_PARTS: saved.get("save_id")})
     things, rates = _things_to_load(engine, wanted, saved), engine.get_lr()
     try:
-        values = team.each(
+        values = ranks.each(
             "loading", lambda: checkpoint.load(part, things, process_group=groups.data)
         )
     except ValueError as error:
@@ -133,13 +133,13 @@ def save_weights(
     model: nn.Module, groups: Groups, folder: object, name: object, frozen: bool
 ) -> None:
     """The state dict as one file. Collective: when it returns, every rank can see the file."""
-    team = WholeJob("save_16bit_model()")
+    ranks = WholeJob("save_16bit_model()")
 
     def find_file() -> Path:
         part = _folder_of_part(as_path("save_dir", folder), groups)
         return part / checked_name("save_filename", name)
 
-    file = team.each("", find_file)
+    file = ranks.each("", find_file)
     state = model.state_dict()
 
     def write() -> None:
@@ -149,7 +149,7 @@ def save_weights(
             with replacing(file) as draft:
                 save(own, draft)
 
-    team.each("writing", write)
+    ranks.each("writing", write)
 
 
 def _checked_tag(tag: object) -> str:
@@ -195,7 +195,7 @@ def _resumable(engine: Trainer) -> dict[str, Any]:
     return {name: thing for name, thing in things.items() if hasattr(thing, "state_dict")}
 
 
-def _client_things(team: WholeJob, client_state: object) -> dict[str, tuple[Any, Any]]:
+def _client_things(ranks: WholeJob, client_state: object) -> dict[str, tuple[Any, Any]]:
     """A key that only some ranks have gets the first one's value, as if all had passed it."""
 
     def name_items() -> dict[str, tuple[Any, Any]]:
@@ -203,12 +203,12 @@ def _client_things(team: WholeJob, client_state: object) -> dict[str, tuple[Any,
             raise TypeError(f"client_state is a {type(client_state).__name__}. Pass a dict.")
         return {f"{_CLIENT}{key!r}": (key, value) for key, value in (client_state or {}).items()}
 
-    mine = team.each("its client state", name_items)
-    names = team.share("its keys", lambda: set(mine))
+    mine = ranks.each("its client state", name_items)
+    names = ranks.share("its keys", lambda: set(mine))
     if not (rare := set.union(*names) - set.intersection(*names)):
         return mine
-    first_here = rare.intersection(mine).difference(*names[: team.rank])
-    for theirs in team.peers.collect({name: mine[name] for name in first_here}, team.call):
+    first_here = rare.intersection(mine).difference(*names[: ranks.rank])
+    for theirs in ranks.channel.collect({name: mine[name] for name in first_here}, ranks.call):
         mine = theirs | mine
     return mine
 

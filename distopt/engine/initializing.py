@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distopt.checkpoint.ranks import WholeJob
 from distopt.comm import world
-from distopt.comm.agreement import Topic
 from distopt.comm.environment import DEFAULT_PORT
+from distopt.comm.fingerprint import Topic
 from distopt.engine import config_class
 from distopt.engine.by_name import build_optimizers, find_scheduler
 from distopt.engine.engine import Engine
@@ -18,12 +19,13 @@ from distopt.engine.loader import Collate, DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.precision import build_scaler, weights_dtype, wire_dtype
-from distopt.engine.team import WholeJob
-from distopt.zero.checks import check_model
-from distopt.zero.layout import default_capacity
-from distopt.zero.slots import sparse_tables
-from distopt.zero.stepping.owners import OwnerStepper
-from distopt.zero.stepping.wrapped import parameters_of, stepper_for
+from distopt.zero import (
+    check_model,
+    default_capacity,
+    parameters_of,
+    sparse_embeddings,
+    steps_whole_tensors,
+)
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config
@@ -99,30 +101,30 @@ def initialize(
     if dist_init_required is not False:
         join_job(distributed_port)
     # Each step is taken together, so that a rank that fails stops them all.
-    team = WholeJob("initialize()")
-    module = team.each("the model", partial(_plain_model, model, mesh_param))
-    groups = team.each("the groups", partial(find_groups, mpu))
+    ranks = WholeJob("initialize()")
+    module = ranks.each("the model", partial(_plain_model, model, mesh_param))
+    groups = ranks.each("the groups", partial(find_groups, mpu))
     brought = {"optimizer": optimizer, "scheduler": lr_scheduler}
-    settings = team.each(
+    settings = ranks.each(
         "the config", partial(_read, args, config, config_params, overrides, brought)
     )
-    batch = team.each("the batch sizes", partial(settings.batch_sizes, groups.data_size))
+    batch = ranks.each("the batch sizes", partial(settings.batch_sizes, groups.data_size))
     shared = {**batch._asdict(), "gradient_allreduce_op": settings.gradient_allreduce_op}
-    team.compare("the config", {_CONFIG: shared})
+    ranks.compare("the config", {_CONFIG: shared})
 
-    optimizers = team.each(
+    optimizers = ranks.each(
         "the optimizer", partial(_optimizers, settings, module, optimizer, model_parameters)
     )
-    schedule = team.each("the scheduler", partial(_schedule, settings, lr_scheduler, optimizers))
-    loaders = team.each("the data", partial(Loaders, settings, groups, training_data, collate_fn))
-    monitor = team.each("the logs", partial(Monitor, settings, batch.total))
-    if settings.skipped and team.rank == 0:
+    schedule = ranks.each("the scheduler", partial(_schedule, settings, lr_scheduler, optimizers))
+    loaders = ranks.each("the data", partial(Loaders, settings, groups, training_data, collate_fn))
+    monitor = ranks.each("the logs", partial(Monitor, settings, batch.total))
+    if settings.skipped and ranks.rank == 0:
         skipped = ", ".join(settings.skipped)
         print(f"distopt skips these keys, which it doesn't need: {skipped}", flush=True)
 
-    zero = team.each("wrapping", partial(_wrap, settings, module, optimizers, groups))
+    zero = ranks.each("wrapping", partial(_wrap, settings, module, optimizers, groups))
     zero._span(groups)
-    scheduler = team.each("the schedule", partial(schedule, zero))
+    scheduler = ranks.each("the schedule", partial(schedule, zero))
     engine = Engine(
         module,
         settings,
@@ -236,7 +238,7 @@ def _make_embeddings_sparse(model: nn.Module, optimizers: Sequence[Optimizer]) -
     elementwise = {
         id(param)
         for optimizer in optimizers
-        if stepper_for(optimizer) is not OwnerStepper
+        if not steps_whole_tensors(optimizer)
         for param in parameters_of(optimizer)
     }
     candidates = [
@@ -251,7 +253,7 @@ def _make_embeddings_sparse(model: nn.Module, optimizers: Sequence[Optimizer]) -
     ]
     for module in candidates:
         module.sparse = True
-    sparse_weights = sparse_tables(model)
+    sparse_weights = sparse_embeddings(model)
     for module in candidates:
         # A dense layer may share its weight.
         module.sparse = id(module.weight) in sparse_weights

@@ -4,9 +4,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.engine.groups import Groups
-from distopt.zero.loss import backpropagate
-from distopt.zero.model_parallel import ModelParallel
-from distopt.zero.optimizer import ZeroOptimizer
+from distopt.zero import ZeroOptimizer
 
 
 class EngineOptimizer(ZeroOptimizer):
@@ -23,15 +21,10 @@ class EngineOptimizer(ZeroOptimizer):
 
     cur_scale = loss_scale
 
-    @property
-    def _backwards(self) -> int:
-        """How many backward passes have reached the model."""
-        return self._core.schedule.backwards
-
     def backward(
         self, loss: Tensor, *, weight: float | Tensor | None = None, retain_graph: bool = False
     ) -> None:
-        backpropagate(self._core, loss, weight, retain_graph=retain_graph)
+        self._backward(loss, weight, retain_graph=retain_graph)
 
     def _learning_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.param_groups]
@@ -46,5 +39,4 @@ class EngineOptimizer(ZeroOptimizer):
     def _span(self, groups: Groups) -> None:
         """From now on, norms and overflows are those of the whole model. Collective."""
         if groups.model is not None:
-            device = self._core.weights.device
-            self._core.model_parallel = ModelParallel(groups.model, device, groups.is_copy)
+            self._join_model_parallel(groups.model, groups.is_copy)

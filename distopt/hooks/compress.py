@@ -5,9 +5,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from distopt.comm.transport import Transport, Wire
+from distopt.comm.communicator import Communicator, Wire
+from distopt.hooks.overlap import run_behind_backward
 from distopt.hooks.plain import allreduce_hook, group_of
-from distopt.hooks.relay import relay
 from distopt.precision.masters import master_dtype
 
 
@@ -17,43 +17,41 @@ class NarrowMean:
     def __init__(self, gradients: Tensor, dtype: torch.dtype) -> None:
         self._gradients, self._wire = gradients, Wire(dtype)
 
-    def scatter(self, transport: Transport) -> None:
-        self._terms = self._collect_terms(transport)
-        # The transport expects terms that were divided by the world size, and multiplies back.
-        undivided = Wire(self._wire.dtype, gain=1 / transport.size)
-        self._trip = transport.reduce(self._terms, undivided)
+    def scatter(self, comm: Communicator) -> None:
+        self._terms = self._collect_terms(comm)
+        self._trip = comm.reduce_scatter(self._terms, self._wire)
 
-    def gather(self, transport: Transport) -> None:
+    def gather(self, comm: Communicator) -> None:
         self._trip.wait()
-        self._means = transport.pool.take(len(self._terms), self._wire.dtype, self._terms.device)
-        self._round_mean(transport)
+        self._means = comm.pool.take(len(self._terms), self._wire.dtype, self._terms.device)
+        self._round_mean(comm)
         del self._terms
-        self._trip = transport.gather(self._means, "gradients")
+        self._trip = comm.all_gather(self._means, "gradients")
 
     def finish(self) -> None:
         self._trip.wait()
         self._gradients.copy_(self._means[: len(self._gradients)])
 
-    def _collect_terms(self, transport: Transport) -> Tensor:
+    def _collect_terms(self, comm: Communicator) -> Tensor:
         """The gradients in at least fp32, and as long as a whole number of shards."""
         gradients, dtype = self._gradients, master_dtype(self._gradients.dtype)
-        length, padding = len(gradients), -len(gradients) % transport.size
+        length, padding = len(gradients), -len(gradients) % comm.size
         if dtype == gradients.dtype and not padding:
             return gradients
-        terms = transport.pool.take(length + padding, dtype, gradients.device)
+        terms = comm.pool.take(length + padding, dtype, gradients.device)
         terms[:length], terms[length:] = gradients, 0
         return terms
 
-    def _round_mean(self, transport: Transport) -> None:
-        mean = transport.own_part(self._terms).div_(transport.size)
-        self._wire.encode(mean, transport.own_part(self._means))
+    def _round_mean(self, comm: Communicator) -> None:
+        mean = comm.own_part(self._terms).div_(comm.size)
+        self._wire.encode(mean, comm.own_part(self._means))
 
 
 def _compress(state: object, bucket: dist.GradBucket, dtype: torch.dtype) -> Future[Tensor]:
     group, gradients = group_of(state), bucket.buffer()
     if gradients.is_sparse or group.size() == 1:
         return allreduce_hook(group, bucket)
-    return relay(group, gradients, lambda piece: NarrowMean(gradients[piece], dtype))
+    return run_behind_backward(group, gradients, lambda piece: NarrowMean(gradients[piece], dtype))
 
 
 def bf16_compress_hook(

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from distopt.comm.transport import Transport
+from distopt.comm.communicator import Communicator
 from distopt.hooks.compress import NarrowMean
+from distopt.hooks.overlap import run_behind_backward
 from distopt.hooks.plain import allreduce_hook, check_state, group_of
-from distopt.hooks.relay import relay
 from distopt.precision.masters import master_dtype
 
 
@@ -61,18 +61,18 @@ class _NarrowMeanWithFeedback(NarrowMean):
         super().__init__(gradients, torch.bfloat16)
         self._residuals = residuals
 
-    def _collect_terms(self, transport: Transport) -> Tensor:
-        terms = super()._collect_terms(transport)
+    def _collect_terms(self, comm: Communicator) -> Tensor:
+        terms = super()._collect_terms(comm)
         fed = terms[: len(self._residuals)].add_(self._residuals)
         torch.sub(fed, fed.to(self._wire.dtype), out=self._residuals)
         return terms
 
-    def _round_mean(self, transport: Transport) -> None:
-        super()._round_mean(transport)
+    def _round_mean(self, comm: Communicator) -> None:
+        super()._round_mean(comm)
         # This rank's terms of its own shard weren't rounded. Their mean was, for all ranks.
-        mean, rounded = transport.own_part(self._terms), transport.own_part(self._means)
-        own = self._residuals[transport.rank * len(mean) :][: len(mean)]
-        torch.sub(mean[: len(own)], rounded[: len(own)], out=own).mul_(transport.size)
+        mean, rounded = comm.own_part(self._terms), comm.own_part(self._means)
+        own = self._residuals[comm.rank * len(mean) :][: len(mean)]
+        torch.sub(mean[: len(own)], rounded[: len(own)], out=own).mul_(comm.size)
         # After an overflow a loss scaler skips one step. A residual of NaN would spoil them all.
         self._residuals.nan_to_num_(0, 0, 0)
 
@@ -108,4 +108,6 @@ def bf16_error_feedback_hook(state: ErrorFeedbackState, bucket: dist.GradBucket)
     if gradients.is_sparse or group.size() == 1:
         return allreduce_hook(group, bucket)
     lost = state._of(bucket)
-    return relay(group, gradients, lambda at: _NarrowMeanWithFeedback(gradients[at], lost[at]))
+    return run_behind_backward(
+        group, gradients, lambda at: _NarrowMeanWithFeedback(gradients[at], lost[at])
+    )

@@ -79,7 +79,7 @@ def _blocks_in_callbacks(state: object, device: torch.device) -> bool:
     if not isinstance(state, PowerSGDState):
         return False
     group = group_of(state.process_group)
-    return device.type == "cpu" or choose_transport(group, [device]) != "native"
+    return device.type == "cpu" or choose_transport(group, device) != "native"
 
 
 def _tensor_in(result: Tensor | list[Tensor]) -> Tensor:

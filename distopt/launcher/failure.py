@@ -6,7 +6,7 @@ import signal
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 
-from distopt.comm.peers import LostContactError
+from distopt.comm.control import LostContactError
 from distopt.launcher.messages import Exited, Outcome, Raised, Returned
 from distopt.launcher.notebook import name_cells
 from distopt.launcher.stacks import LAUNCHER_FOLDER

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from distopt.comm.subgroups import split_group
 from distopt.local_sgd.base import BUCKET_MB, ModelAverager, whole_number
-from distopt.local_sgd.circle import Circle
+from distopt.local_sgd.group import AveragingGroup
 
 
 class PeriodicModelAverager(ModelAverager):
@@ -56,7 +56,7 @@ class PeriodicModelAverager(ModelAverager):
             settings["period"] = self.period = whole_number("period", period, least=1)
         _warn_if_every_step(self.period)
 
-    def _after_local_step(self, params: dict[int, Tensor]) -> Circle | None:
+    def _after_local_step(self, params: dict[int, Tensor]) -> AveragingGroup | None:
         is_due = (self.step - self.warmup_steps) % self.period == 0
         return self._average(self._everyone, params.values()) if is_due else None
 
@@ -108,12 +108,14 @@ class HierarchicalModelAverager(ModelAverager):
         everyone, phase = self._everyone, "HierarchicalModelAverager()"
         by_size = {everyone.size: everyone}
         for size in sorted(set(sizes.values()) - {everyone.size}):
-            by_size[size] = Circle(split_group(everyone.group, everyone.rank // size, phase), phase)
-        self._circles = list(by_size.values())
+            by_size[size] = AveragingGroup(
+                split_group(everyone.group, everyone.rank // size, phase), phase
+            )
+        self._groups = list(by_size.values())
         self._levels = {period: by_size[size] for period, size in sizes.items()}
         self.period_process_group_dict = {period: c.group for period, c in self._levels.items()}
 
-    def _after_local_step(self, params: dict[int, Tensor]) -> Circle | None:
+    def _after_local_step(self, params: dict[int, Tensor]) -> AveragingGroup | None:
         due = [period for period in self._levels if self.step % period == 0]
         return self._average(self._levels[max(due)], params.values()) if due else None
 

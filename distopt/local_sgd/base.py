@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distopt.comm.agreement import Topic
 from distopt.comm.choice import resolve_group
-from distopt.comm.transport import Traffic
-from distopt.local_sgd.circle import Circle
-from distopt.local_sgd.holdings import Holding, Params, is_trained, list_parameters
+from distopt.comm.communicator import Traffic
+from distopt.comm.fingerprint import Topic
+from distopt.local_sgd.group import AveragingGroup
+from distopt.local_sgd.parts import Params, Part, is_trained, list_parameters
 
 SETTINGS = Topic("their arguments", "Pass the same ones on every rank.")
 BUCKET_MB = 16.0
@@ -38,13 +38,13 @@ class ModelAverager(ABC):
         outside = given == dist.GroupMember.NON_GROUP_MEMBER
         self.process_group = process_group if outside else resolve_group(process_group)
         phase = f"{type(self).__name__}()"
-        self._everyone = Circle(None if outside else self.process_group, phase)
-        self._circles = [self._everyone]
+        self._everyone = AveragingGroup(None if outside else self.process_group, phase)
+        self._groups = [self._everyone]
         self.step = 0
         self._params: list[Tensor] = []
         # Numbers in that list. A parameter that is frozen in mid-period has drifted all the same.
         self._drifted: set[int] = set()
-        with self._everyone.agreement.checking(phase) as same:
+        with self._everyone.checking(phase) as same:
             self.warmup_steps = whole_number("warmup_steps", warmup_steps, least=0)
             if not isinstance(buffers, nn.Module | None):
                 raise TypeError(f"buffers is {buffers!r}. Pass the model that has them, or None.")
@@ -87,8 +87,7 @@ class ModelAverager(ABC):
 
     def traffic(self) -> Traffic:
         """The bytes that this rank has sent to average."""
-        transports = (each for circle in self._circles for each in circle.transports())
-        return Traffic(weights=sum(each.traffic().total for each in transports))
+        return Traffic(weights=sum(group.bytes_sent() for group in self._groups))
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's state. :class:`PostLocalSGDOptimizer` includes it in its own."""
@@ -101,32 +100,32 @@ class ModelAverager(ABC):
         self._drifted = set(state_dict.get("drifted", ()))
 
     @abstractmethod
-    def _after_local_step(self, params: dict[int, Tensor]) -> Circle | None:
+    def _after_local_step(self, params: dict[int, Tensor]) -> AveragingGroup | None:
         """Average these parameters if it is time, and return the ranks that did."""
 
     def _frozen_but_drifted(self) -> list[int]:
         return sorted(self._drifted - {i for i, p in enumerate(self._params) if p.requires_grad})
 
-    def _average(self, circle: Circle, params: Iterable[Tensor]) -> Circle:
-        with self._averaging(circle, params) as holdings:
-            for holding, peers in holdings:
-                peers.average(map(holding.value, holding.params), self._capacity)
-        return circle
+    def _average(self, group: AveragingGroup, params: Iterable[Tensor]) -> AveragingGroup:
+        with self._averaging(group, params) as parts:
+            for part, peers in parts:
+                peers.average(map(part.value, part.params), self._capacity)
+        return group
 
     @contextmanager
     def _averaging(
-        self, circle: Circle, params: Iterable[Tensor]
-    ) -> Iterator[list[tuple[Holding, Circle]]]:
-        """The block writes the new weights into the holdings. This sees to the rest."""
+        self, group: AveragingGroup, params: Iterable[Tensor]
+    ) -> Iterator[list[tuple[Part, AveragingGroup]]]:
+        """The block writes the new weights into the parts. This sees to the rest."""
         found = () if self._module is None else self._module.buffers()
         buffers = [buffer.detach() for buffer in found if buffer.is_floating_point()]
         with torch.no_grad():
-            holdings = circle.meet(self.step, list(params), buffers)
-            yield holdings
-            for holding, _ in holdings:
-                holding.publish()
+            parts = group.open_parts(self.step, list(params), buffers)
+            yield parts
+            for part, _ in parts:
+                part.write()
             # In float64 a constant, such as a mask or a table of positions, comes back unchanged.
-            circle.average(buffers, self._capacity // 2, torch.float64)
+            group.average(buffers, self._capacity // 2, torch.float64)
 
 
 def whole_number(name: str, value: object, *, least: int) -> int:

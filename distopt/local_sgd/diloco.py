@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distopt.comm.transport import Wire
+from distopt.comm.communicator import Wire
 from distopt.local_sgd.base import BUCKET_MB, SETTINGS, ModelAverager, whole_number
-from distopt.local_sgd.circle import PHASE, Circle
-from distopt.local_sgd.holdings import Holding, Params, is_trained, list_parameters
+from distopt.local_sgd.group import PHASE, AveragingGroup
 from distopt.local_sgd.outer import OuterState, first_state, outer_step
 from distopt.local_sgd.packing import cut, fill_buckets, shard_length
+from distopt.local_sgd.parts import Params, Part, is_trained, list_parameters
 from distopt.precision.masters import SIXTEEN_BIT
 
 
@@ -122,22 +122,21 @@ class DiLoCoAverager(ModelAverager):
             for number, held in states.items()
         }
 
-    def _after_local_step(self, params: dict[int, Tensor]) -> Circle | None:
+    def _after_local_step(self, params: dict[int, Tensor]) -> AveragingGroup | None:
         self._start(params)
         if (self.step + 1 - self.warmup_steps) % self.period:
             return None
-        # Momentum must not move a frozen parameter. If it thaws, it starts again.
+        # Momentum must not move a frozen parameter. If it is unfrozen, it starts again.
         self._states = {number: self._states[number] for number in params}
         number_of = {id(param): number for number, param in params.items()}
-        with self._averaging(self._everyone, params.values()) as holdings:
-            with self._everyone.agreement.checking(PHASE) as same:
+        with self._averaging(self._everyone, params.values()) as parts:
+            with self._everyone.checking(PHASE) as same:
                 same[SETTINGS] = self._rates()
-                plans = [self._plan(holding, peers, number_of) for holding, peers in holdings]
-            for (_, peers), (pieces, states) in zip(holdings, plans, strict=True):
+                plans = [self._plan(part, peers, number_of) for part, peers in parts]
+            for (_, peers), (pieces, states) in zip(parts, plans, strict=True):
                 for bucket in fill_buckets(pieces, self._capacity):
-                    transport = peers.transport(pieces[bucket[0]].device)
                     held = [pieces[i] for i in bucket], [states[i] for i in bucket]
-                    outer_step(*held, transport, self._wire, self._nesterov)
+                    outer_step(*held, peers, self._wire, self._nesterov)
         return self._everyone
 
     def _nesterov(self, change: Tensor, momentum: Tensor) -> Tensor:
@@ -149,22 +148,22 @@ class DiLoCoAverager(ModelAverager):
         if not new:
             return
         number_of = {id(param): number for number, param in new.items()}
-        with self._averaging(self._everyone, new.values()) as holdings:
-            for holding, peers in holdings:
-                peers.average(map(holding.value, holding.params), self._capacity)
-                for param in holding.params:
+        with self._averaging(self._everyone, new.values()) as parts:
+            for part, peers in parts:
+                peers.average(map(part.value, part.params), self._capacity)
+                for param in part.params:
                     self._states[number_of[id(param)]] = [
                         first_state(piece, peers.rank, peers.size, self._wire)
-                        for piece in cut(holding.value(param), self._capacity)
+                        for piece in cut(part.value(param), self._capacity)
                     ]
 
     def _plan(
-        self, holding: Holding, peers: Circle, number_of: dict[int, int]
+        self, part: Part, peers: AveragingGroup, number_of: dict[int, int]
     ) -> tuple[list[Tensor], list[OuterState]]:
-        """A holding's pieces and their states. Loaded states are checked and moved here."""
+        """A part's pieces and their states. Loaded states are checked and moved here."""
         all_pieces, all_states = [], []
-        for param in holding.params:
-            number, value = number_of[id(param)], holding.value(param)
+        for param in part.params:
+            number, value = number_of[id(param)], part.value(param)
             pieces, states = list(cut(value, self._capacity)), self._states[number]
             if [len(s.momentum) for s in states] != [shard_length(p, peers.size) for p in pieces]:
                 raise ValueError(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from distopt.comm.transport import Transport, Wire
+from distopt.comm.communicator import Communicator, Wire
 from distopt.local_sgd.packing import blocks, pack, unpack
 
 #: From the mean change and the momentum, which it updates, to what the anchor loses.
@@ -35,12 +35,12 @@ def first_state(piece: Tensor, rank: int, shards: int, wire: Wire | None) -> Out
 def outer_step(
     pieces: Sequence[Tensor],
     states: Sequence[OuterState],
-    transport: Transport,
+    comm: Communicator,
     wire: Wire | None,
     rule: Rule,
 ) -> None:
     """Step one bucket's anchors, and write them into ``pieces``. Collective."""
-    table = pack(pieces, transport.size)
+    table = pack(pieces, comm.size)
     columns = list(zip(blocks(table, pieces), states, strict=True))
 
     def change(weights: Tensor, state: OuterState) -> Tensor:
@@ -48,19 +48,19 @@ def outer_step(
         return state.anchor.to(pieces[0].dtype) - weights
 
     if wire is None:
-        transport.reduce(table.div_(transport.size).view(-1)).wait()
+        comm.reduce_scatter(table.div_(comm.size).view(-1)).wait()
         for block, state in columns:
-            mean = block[transport.rank]
+            mean = block[comm.rank]
             mean.copy_(state.anchor.sub_(rule(change(mean, state), state.momentum)))
-        transport.gather(table.view(-1), "weights").wait()
+        comm.all_gather(table.view(-1), "weights").wait()
     else:
         for block, state in columns:
             block.copy_(change(block, state))
-        transport.reduce(table.div_(transport.size).view(-1), wire).wait()
+        comm.reduce_scatter(table.view(-1), wire, mean=True).wait()
         updates = torch.empty_like(table, dtype=wire.dtype)
         for (block, state), update in zip(columns, blocks(updates, pieces), strict=True):
-            wire.encode(rule(block[transport.rank], state.momentum), update[transport.rank])
-        transport.gather(updates.view(-1), "weights").wait()
+            wire.encode(rule(block[comm.rank], state.momentum), update[comm.rank])
+        comm.all_gather(updates.view(-1), "weights").wait()
         for (block, state), update in zip(columns, blocks(updates, pieces), strict=True):
             block.copy_(state.anchor.sub_(update))
     unpack(table, pieces)

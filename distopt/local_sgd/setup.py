@@ -15,17 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from distopt.comm import world
-from distopt.comm.agreement import Agreement
 from distopt.comm.choice import resolve_group
-from distopt.comm.peers import connect
+from distopt.comm.communicator import Communicator
 from distopt.comm.subgroups import split_group
 from distopt.hooks import bf16_error_feedback_hook, post_localSGD_hook
 from distopt.hooks.plain import allreduce_hook, finished
 from distopt.local_sgd.averagers import PeriodicModelAverager, check_group_size
 from distopt.local_sgd.base import SETTINGS, ModelAverager
-from distopt.local_sgd.holdings import list_parameters
 from distopt.local_sgd.optimizer import PostLocalSGDOptimizer, check_optimizer
-from distopt.zero.optimizer import ZeroOptimizer
+from distopt.local_sgd.parts import list_parameters
+from distopt.zero import ZeroOptimizer
 
 _PHASE = "post_local_sgd()"
 
@@ -83,9 +82,9 @@ def post_local_sgd(
     if process_group is None and resolve_group(None) is None:
         world.init()  # DDP needs a group, even of one
     group = resolve_group(process_group)
-    agreement = Agreement(connect(group, _PHASE), advice="")
-    ranks = agreement.peers.size
-    with agreement.checking(_PHASE) as same:
+    comm = Communicator(group, _PHASE)
+    ranks = comm.size
+    with comm.checking(_PHASE) as same:
         _check_arguments(model, optimizer, averager, hook)
         subgroup_size = check_group_size("subgroup_size", subgroup_size, ranks)
         same[SETTINGS] = {"subgroup_size": subgroup_size}
@@ -96,7 +95,7 @@ def post_local_sgd(
     clock = averager(period, warmup_steps, group, buffers=model if drifts else None)
     subgroup = None
     if subgroup_size > 1:
-        subgroup = split_group(group, agreement.peers.rank // subgroup_size, _PHASE)
+        subgroup = split_group(group, comm.rank // subgroup_size, _PHASE)
     ddp = DistributedDataParallel(model, process_group=group, **ddp_options)
 
     def post_local_hook(_state: None, bucket: dist.GradBucket) -> Future[Tensor]:

@@ -15,7 +15,7 @@ from distopt.optim.checks import Group, Shapes, check_fusable, check_number, che
 from distopt.optim.kernels import loop
 from distopt.optim.kernels.choice import kernels_for, require_some_compiler
 from distopt.optim.kernels.interface import Batch, Kernels
-from distopt.optim.shard import ShardTerms
+from distopt.optim.shard import FusedStepArgs
 
 State = dict[str, Any]
 
@@ -49,12 +49,12 @@ class TensorGroup:
 
 
 class ShardableOptimizer(Optimizer, ABC):
-    """An optimizer with three paths, each of which honours ``ShardTerms``.
+    """An optimizer with three paths, each of which honours ``FusedStepArgs``.
 
     Nothing is remembered by a tensor's identity: ZeRO brings other pieces to each call.
     """
 
-    _terms = ShardTerms()
+    _fused_args = FusedStepArgs()
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -144,7 +144,7 @@ class ShardableOptimizer(Optimizer, ABC):
         weights = [param for param in group["params"] if param.grad is not None]
         gradients = list(map(_GRADIENT, weights))
         states = [self.state.get(param, {}) for param in weights]
-        copies = list(map(self._terms.copies.get, map(id, weights)))
+        copies = list(map(self._fused_args.copies.get, map(id, weights)))
         traits: tuple[list[Any], ...] = (
             [self._step_count(state) if state else None for state in states],
             list(map(_LAYOUT, gradients)),
@@ -178,7 +178,7 @@ class ShardableOptimizer(Optimizer, ABC):
         else:
             kernels = kernels_for(first.device, fused=False)
         has_copies = copies[0] is not None
-        if not self._terms.are_cut_alike:
+        if not self._fused_args.are_cut_alike:
             shapes.check("gradient", gradients, first.dtype)
             if has_copies:
                 shapes.check("16-bit copy", copies, copies[0].dtype)
@@ -210,7 +210,7 @@ class ShardableOptimizer(Optimizer, ABC):
             weights, gradients, *columns = (
                 list(map(torch.view_as_real, column)) for column in (weights, gradients, *columns)
             )
-        factor = self._terms.gradient_factor
+        factor = self._fused_args.gradient_factor
         if factor is not None:
             factor = _beside(factor, weights[0])
         return Batch(weights, gradients, columns, tensors.copies, factor)

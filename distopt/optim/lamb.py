@@ -111,11 +111,11 @@ class Lamb(ShardableOptimizer):
 
     def _over_shards(self, parts: Sequence[tuple[Sequence[int], Tensor]]) -> list[Tensor]:
         """The sums of whole tensors, from those of this rank's pieces, in one collective."""
-        if self._terms.sum_over_shards is None:
+        if self._fused_args.sum_over_shards is None:
             return [sums for _, sums in parts]
         device = parts[0][1].device if parts else torch.device("cpu")
         table = join_rows(parts, (sum(len(rows) for rows, _ in parts), 2), device)
-        table = self._terms.sum_over_shards(table)
+        table = self._fused_args.sum_over_shards(table)
         return [take_rows(table, rows).to(sums.device) for rows, sums in parts]
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class ShardTerms:
+class FusedStepArgs:
     """For one ``step``, whose parameters are flat pieces of the masters.
 
     Attributes:

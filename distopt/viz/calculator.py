@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from distopt.viz.memory import draw_memory
-from distopt.zero.estimate import STATE_TENSORS, estimate_memory
+from distopt.zero import STATE_TENSORS, estimate_memory
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from distopt.viz.style import COLORS, INK, figure
-from distopt.zero.memory import Memory
+from distopt.zero import Memory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

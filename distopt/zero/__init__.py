@@ -1,4 +1,51 @@
 """ZeRO: flat buckets for communication, and one tensor a parameter for the optimizer.
 
-The stage only sets how long full gradients and full weights live.
+Read ``optimizer``, ``layout``, ``bucket``, ``schedule`` and ``stage3``, in that order. Other
+folders use only the names below.
 """
+
+from distopt.zero.guards.checks import check_model
+from distopt.zero.guards.edits import checksum
+from distopt.zero.guards.sharded_param import ShardedParameter
+from distopt.zero.layout import default_capacity
+from distopt.zero.memory import STATE_TENSORS, Memory, estimate_memory
+from distopt.zero.optimizer import ZeroOptimizer
+from distopt.zero.params import sparse_embeddings
+from distopt.zero.redundancy import ZeroRedundancyOptimizer
+from distopt.zero.shard_view import (
+    ShardedOptimizer,
+    ShardedState,
+    ShardView,
+    Span,
+    without_gathering,
+)
+from distopt.zero.wrapper import (
+    Wrapper,
+    is_wrapped,
+    parameters_of,
+    settings_of,
+    steps_whole_tensors,
+)
+
+__all__ = [
+    "STATE_TENSORS",
+    "Memory",
+    "ShardView",
+    "ShardedOptimizer",
+    "ShardedParameter",
+    "ShardedState",
+    "Span",
+    "Wrapper",
+    "ZeroOptimizer",
+    "ZeroRedundancyOptimizer",
+    "check_model",
+    "checksum",
+    "default_capacity",
+    "estimate_memory",
+    "is_wrapped",
+    "parameters_of",
+    "settings_of",
+    "sparse_embeddings",
+    "steps_whole_tensors",
+    "without_gathering",
+]

@@ -1,51 +1,249 @@
-"""One call of ``backward()``, as all the wrappers in this process see it.
+"""From autograd's hooks to the buckets, in one call of ``backward()``.
 
 A loss can flow through several wrapped models. Their collectives must interleave alike on every
-rank, so they take turns: in the order in which backward reached them, each sends its whole list
+rank, so they take turns: in the order in which backward reached them, each issues its whole order
 before the next one starts.
 """
 
-import threading
+import math
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Protocol
+from collections import Counter
+from functools import partial
 
 import torch
+from torch import Tensor
+from torch._C import DisableTorchFunctionSubclass
+from torch.utils.hooks import RemovableHandle
 
-from distopt.comm.peers import Peers
-from distopt.precision.scalers import LossScaler
+from distopt.comm.fingerprint import Fingerprint, Topic
+from distopt.zero.gradients import BackwardContext
+from distopt.zero.guards.grad_proxy import GradProxies, GradProxy
+from distopt.zero.params import ParamInfo
+from distopt.zero.schedule import BACKWARD, Pass, Schedule, lock
+
+_WEIGHT = Topic("the weight of their gradients so far", "Pass weight= alike on every rank.")
 
 
-class Participant(Protocol):
+class Participant:
+    """One model's part in backward. By itself it only gathers weights, for a frozen model.
+
+    Attributes:
+        current: The pass of the running backward. None if that sends nothing.
+    """
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.current: Pass | None = None
+
+    def join(self) -> "_Run":
+        """Take part in the backward that is running. Later calls in the same one do nothing."""
+        ending = _Current.ending and _Current.ending()
+        run = ending.run if ending else _Ending().run
+        if self not in run.participants:
+            self.begin()
+            run.participants.append(self)
+        return run
+
+    def take_turn(self) -> Pass:
+        """At stage 3 backward can't go on without the weights, so this can't wait for others."""
+        run = self.join()
+        assert self.current is not None
+        if not self.current.has_started:
+            for earlier in run.participants[: run.participants.index(self)]:
+                earlier.advance(force=True)
+            self.advance(force=False)
+        return self.current
+
     def begin(self) -> None:
         """Prepare for a backward, without communicating."""
+        self.current = Pass(self.schedule, BACKWARD)
 
     def advance(self, *, force: bool) -> bool:
-        """Send what is ready, or everything. Return whether the next one's turn has come."""
+        """Issue what is ready, or everything. Returns whether the next model's turn has come."""
+        if self.current is None:
+            return True
+        if not self.current.has_started:
+            self.current.start("backward()", self._fingerprint())
+        return self.current.advance(force=force)
 
     def finish(self) -> None:
-        """Autograd is done: complete all communication."""
+        assert self.current is not None
+        self.current.finish(lambda: None)
+
+    def _fingerprint(self) -> Fingerprint:
+        return {}
 
 
-@dataclass(frozen=True)
-class Terms:
-    """What ``optimizer.backward`` has done to the loss, or wants done to its gradients."""
+class GradientHooks(Participant):
+    """Takes each gradient from autograd, and tells the pass when a bucket is complete.
 
-    scaler: LossScaler | None
-    weight: float | None
-    total_weight: float
-    peers: Peers
+    That is when each parameter has had as many gradients as in the last backward. With this guess,
+    unused and reused parameters cost nothing after the first step. When it is wrong, a bucket is
+    reduced late, or twice.
 
-    @property
-    def scale(self) -> float:
-        return 1.0 if self.scaler is None else self.scaler.loss_scale
+    Args:
+        overlaps: False holds all reductions until backward is over. Ranks that use different
+            parameters reduce at different points, which can deadlock with a model's own
+            collectives.
+
+    Attributes:
+        syncing: False inside ``no_sync()``.
+        backwards: How many have begun.
+        remove: Unhooks the parameters, and drops the gradients. Also runs when this is dropped.
+    """
+
+    def __init__(self, proxies: GradProxies, *, overlaps: bool) -> None:
+        super().__init__(proxies.gradients.schedule)
+        self.proxies, self.gradients = proxies, proxies.gradients
+        self.syncing, self.backwards = True, 0
+        self._overlaps = overlaps
+        self._factor: float | None = None
+        self._expected: dict[ParamInfo, int] = {}
+        self._arrived: Counter[ParamInfo] = Counter()
+        self._missing: dict[int, int] = {}
+        self._hooks: list[RemovableHandle] = []
+        self.remove = weakref.finalize(self, _unhook, self._hooks, self.schedule, proxies.owner)
+        self.remove.atexit = False
+        for info in self.schedule.sharded.infos:
+            self.watch(info)
+
+    def watch(self, info: ParamInfo) -> None:
+        """Hook a parameter. A frozen one too, since nothing tells us when it is unfrozen."""
+        param = info.param
+        if (info.dtype.is_floating_point or info.dtype.is_complex) and not param.is_inference():
+            trainable = param.requires_grad
+            param.requires_grad_(True)
+            hook = partial(_on_gradient, weakref.ref(self), info.index)
+            self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+            param.requires_grad_(trainable)
+
+    def backward(
+        self, loss: Tensor, weight: float | Tensor | None, *, retain_graph: bool = False
+    ) -> None:
+        """``optimizer.backward``. The scale comes off, and the weight on, in the buckets."""
+        total, comm, before = 0.0, self.schedule.comm, self.backwards
+        if weight is not None:
+            weight, total = self._share_weight(weight)
+        context = BackwardContext(self.gradients.scaler, weight, total, comm.channel)
+        _Current.context = context
+        try:
+            if loss.requires_grad or weight != 0:
+                scaled = loss if context.scale == 1 else loss.float() * context.scale
+                scaled.backward(retain_graph=retain_graph)
+            # This rank's backward never reached the model, but the others' may have.
+            if self.backwards == before:
+                self.begin()
+                _Run([self]).finish()
+        finally:
+            _Current.context = None
+
+    def begin(self) -> None:
+        gradients, context = self.gradients, _Current.context
+        gradients.recover()
+        self.proxies.refresh()
+        # A plain backward's factor can wait: torch.autograd.grad passes by with no gradient for us.
+        self._factor = None if context is None else gradients.next_factor(context)
+        gradients.in_backward = True
+        self.backwards += 1
+        with DisableTorchFunctionSubclass():
+            trainable = [i for b in gradients.buckets for i in b.infos if i.param.requires_grad]
+        self._expected = dict.fromkeys(trainable, 1) | self._expected
+        self._arrived = Counter(dict.fromkeys(self._expected, 0))
+        missing: dict[int | None, int] = {info.bucket: 0 for info in trainable}
+        for info in trainable:
+            missing[info.bucket] += self._expected[info]
+        self._missing = {index: n for index, n in missing.items() if index is not None}
+        unused = [index for index, count in self._missing.items() if count == 0]
+        self.current = None
+        if self.syncing:
+            self.current = Pass(self.schedule, BACKWARD, 0, self._missing.keys(), unused)
+
+    def advance(self, *, force: bool) -> bool:
+        return (force or self._overlaps) and super().advance(force=force)
+
+    def finish(self) -> None:
+        if self.current is not None:
+            self.proxies.reduce_rest(self.current.finish(self.gradients.report))
+        if any(self._arrived.values()):
+            with DisableTorchFunctionSubclass():
+                self._expected = {i: n for i, n in self._arrived.items() if i.param.requires_grad}
+        self.gradients.in_backward = False
+
+    def _add(self, info: ParamInfo, grad: Tensor) -> None:
+        run, gradients = self.join(), self.gradients
+        if self._factor is None:
+            self._factor = gradients.next_factor(None)
+        assert info.bucket is not None
+        bucket, current = gradients.sharded.buckets[info.bucket], self.current
+        # A rank with weight 0 may have a NaN loss, which a factor of 0 wouldn't remove.
+        if self._factor != 0:
+            gradients.add(info, bucket, grad, self._factor)
+            self.proxies.attach(info)
+        if current is not None:
+            current.note_grad(bucket.index)
+        self._arrived[info] += 1
+        is_complete = False
+        if info in self._expected and self._arrived[info] <= self._expected[info]:
+            self._missing[bucket.index] -= 1
+            is_complete = self._missing[bucket.index] == 0
+        if is_complete and bucket.in_place and bucket.has_unreduced:
+            bucket.accumulate()
+        if current is None or (current.has_started and not is_complete):
+            return
+        if is_complete:
+            current.note_complete(bucket.index)
+        if self.schedule.units:
+            self.take_turn().advance()
+        else:
+            run.advance(force=False)
+
+    def _fingerprint(self) -> Fingerprint:
+        weight = None if _Current.context is None else self.gradients.total_weight
+        return {**self.proxies.fingerprint(), _WEIGHT: weight}
+
+    def _share_weight(self, weight: float | Tensor) -> tuple[float, float]:
+        """This rank's weight, and the sum over ranks."""
+        self.gradients.check_free()
+        self.proxies.refresh()
+        try:
+            mine = math.nan if isinstance(weight, str) else float(weight)
+        except (TypeError, ValueError, RuntimeError):
+            mine = math.nan
+        error = None
+        if not 0 <= mine < math.inf:
+            error = ValueError(f"weight is {weight!r}. Pass one finite number, 0 or more.")
+        share = (mine, self.gradients.holds_any())
+        shares = self.schedule.comm.check_ranks("backward(weight=)", share=share, error=error)
+        self.gradients.held_elsewhere = any(holds for _, holds in shares)
+        return mine, math.fsum(theirs for theirs, _ in shares)
+
+
+def _on_gradient(reference: "weakref.ref[GradientHooks]", index: int, _: Tensor) -> None:
+    """The reference is weak, or a parameter would keep its optimizer alive."""
+    if (hooks := reference()) is not None:
+        info = hooks.schedule.sharded.infos[index]
+        with lock, DisableTorchFunctionSubclass():
+            if (grad := hooks.proxies.take(info)) is not None:
+                hooks.schedule.streams.run(hooks._add, info, grad)
+
+
+def _unhook(hooks: list[RemovableHandle], schedule: Schedule, owner: object) -> None:
+    for hook in hooks:
+        hook.remove()
+    for info in schedule.sharded.infos:
+        if isinstance(info.param.grad, GradProxy) and info.param.grad.owner is owner:
+            info.param.grad = None
+    # At stage 3 the buckets live on with the model. A failed backward may still owe reductions.
+    if schedule.comm.channel.promised is None:
+        for bucket in schedule.sharded.buckets:
+            bucket.drop_grads()
 
 
 class _Run:
-    def __init__(self) -> None:
-        self.participants: list[Participant] = []
+    """One backward, through all the wrapped models that it reaches."""
+
+    def __init__(self, participants: list[Participant]) -> None:
+        self.participants = participants
 
     def advance(self, *, force: bool) -> None:
         for participant in self.participants:
@@ -53,96 +251,45 @@ class _Run:
                 return
 
     def finish(self) -> None:
-        self.advance(force=True)
         for participant in self.participants:
-            participant.finish()
+            participant.schedule.streams.run(partial(participant.advance, force=True))
+        for participant in self.participants:
+            participant.schedule.streams.run(participant.finish)
 
 
 class _Ending:
     """The callback that finishes a run.
 
-    Only autograd holds it, so it is gone when its backward has failed. The run itself may live on
-    in the frames of a traceback.
+    Only autograd holds it, so it is dropped as soon as its backward has failed. The run itself may
+    live on in the frames of a traceback.
     """
 
-    def __init__(self, run: _Run) -> None:
-        self.run = run
-
-    def queue(self) -> None:
+    def __init__(self) -> None:
+        self.run, self._has_run = _Run([]), False
         torch.autograd.Variable._execution_engine.queue_callback(self)
+        _Current.ending = weakref.ref(self)
 
     def __call__(self) -> None:
         outer_node = torch._C._current_autograd_node()
         if outer_node is None:
-            _Current.ending = None
+            _Current.ending, self._has_run = None, True
             self.run.finish()
             return
 
         # This backward ran inside a node of another, as under reentrant checkpointing.
         def wait_for_outer(*_: object) -> None:
             hook.remove()
-            self.queue()
+            torch.autograd.Variable._execution_engine.queue_callback(self)
 
         hook = outer_node.register_hook(wait_for_outer)
+
+    def __del__(self) -> None:
+        for participant in () if self._has_run else self.run.participants:
+            participant.schedule.abort()
 
 
 class _Current:
     """Not thread-local: on a GPU, autograd calls hooks from a thread of its own."""
 
     ending: "weakref.ref[_Ending] | None" = None
-    terms: Terms | None = None
-
-
-lock = threading.RLock()
-
-
-def is_running() -> bool:
-    """Whether this code was called by autograd."""
-    return torch._C._current_graph_task_id() != -1
-
-
-def join(participant: Participant) -> None:
-    """Take part in the backward that is running. Later calls in the same backward do nothing."""
-    run = _current_run() or _start_run()
-    if participant not in run.participants:
-        participant.begin()
-        run.participants.append(participant)
-
-
-def advance(*, force: bool = False) -> None:
-    """Let the participants send, each in its turn."""
-    if (run := _current_run()) is not None:
-        run.advance(force=force)
-
-
-def run_without_gradients(participant: Participant) -> None:
-    """Take part in the other ranks' backward, when this rank's never reached the model."""
-    run = _Run()
-    participant.begin()
-    run.participants.append(participant)
-    run.finish()
-
-
-def current_terms() -> Terms | None:
-    return _Current.terms
-
-
-@contextmanager
-def under(terms: Terms) -> Iterator[None]:
-    _Current.terms = terms
-    try:
-        yield
-    finally:
-        _Current.terms = None
-
-
-def _current_run() -> _Run | None:
-    ending = None if _Current.ending is None else _Current.ending()
-    return None if ending is None else ending.run
-
-
-def _start_run() -> _Run:
-    ending = _Ending(_Run())
-    ending.queue()
-    _Current.ending = weakref.ref(ending)
-    return ending.run
+    context: BackwardContext | None = None

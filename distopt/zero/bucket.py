@@ -1,94 +1,201 @@
-"""One flat buffer of weights, and this rank's shard of it."""
+"""``Bucket``: some parameters in one flat buffer, with their masters, gradients and collectives.
 
+Invariant: the true gradient is the mean, over ranks, of what each rank holds. A reduction only
+moves terms of that mean to the rank that owns them. So a bucket can be reduced at any time,
+complete or not, and again later: timing decides the cost, and never the result.
+"""
+
+import bisect
+import enum
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from distopt.comm.side_stream import SideStream
+from distopt.comm.communicator import Cargo, Communicator, Wire
+from distopt.comm.handles import Handle
+from distopt.comm.streams import SideStream
 from distopt.precision.masters import absorb_edits, master_dtype
-from distopt.zero.layout import overlap, shard_range
-from distopt.zero.slots import Slot
+from distopt.zero.layout import join_adjacent, overlap, shard_range
+from distopt.zero.params import Options, ParamInfo
 
-_WORDS_AT_ONCE = 2**18
-_ODD = 0x2545F4914F6CDD1D
+_VERSION = attrgetter("_version")
+
+
+class State(enum.Enum):
+    """Where a bucket's weights are."""
+
+    REPLICATED = "whole on every rank, as below stage 3"
+    SHARDED = "only this rank's shard"
+    GATHERING = "the shard, and an all-gather under way"
+    UNSHARDED = "the shard, and a whole copy for a while"
 
 
 class Bucket:
-    """Up to three tensors hold the weights. Wherever two can be the same memory, they are.
+    """Wherever two of its tensors can be the same memory, they are.
 
     Attributes:
-        places: Where each slot's elements lie in this rank's shard.
-        full: All of the bucket, as the model computes with it. None at stage 3.
-        shard: This rank's elements on the device: a view of ``full``, or at stage 3 what ``full``
+        places: Where each parameter's elements lie in this rank's shard.
+        full: All the weights, as the model computes with them. None while ``SHARDED``.
+        shard: This rank's weights on the device: a view of ``full``, or at stage 3 what ``full``
             is gathered from. There it is the master itself, unless that is offloaded.
-        master: This rank's elements as the optimizer updates them. None while all are frozen.
+        master: This rank's weights as the optimizer updates them. None while all are frozen.
+        grad: This rank's shard of the true gradient, once nothing is left to reduce.
+        grads: Each parameter's part of ``grad``.
+        has_unreduced: Whether this rank has added a gradient since the last ``reduce_grads``.
+        in_place: Whether the whole gradient is kept, and is reduced where it lies.
         stream: Copies to and from the host, if the master is offloaded.
-        row_length: Above 0 if the bucket is one table, and travels as rows.
-        used_rows: For a table, which rows of the shard its gradient has.
     """
 
     def __init__(
         self,
         index: int,
-        slots: list[Slot],
+        infos: list[ParamInfo],
         length: int,
-        *,
-        shards: int,
-        rank: int,
+        comm: Communicator,
+        options: Options,
         stream: SideStream | None,
     ) -> None:
-        self.index, self.slots, self.length, self.stream = index, slots, length, stream
-        self.unit, self.device, self.dtype = slots[0].unit, slots[0].device, slots[0].dtype
-        self.master_dtype = master_dtype(self.dtype)
-        self.gradient_bytes = length * self.master_dtype.itemsize
-        self.own = shard_range(length, shards, rank % shards)
-        self.places = {slot: overlap(slot.span, self.own, origin=self.own.start) for slot in slots}
-        self.row_length = slots[0].trained_row_length()
-        self.used_rows: Tensor | None = None
+        self.index, self.infos, self.length = index, infos, length
+        self.comm, self.stream, self.shards = comm, stream, options.shards(comm.size)
+        self.unit, self.device, self.dtype = infos[0].unit, infos[0].device, infos[0].dtype
+        self.master_dtype = master_dtype(self.dtype) if options.has_masters else self.dtype
+        self.grad_bytes = length * self.master_dtype.itemsize
+        self.own = shard_range(length, self.shards, comm.rank % self.shards)
+        self.places = {info: overlap(info.span, self.own, origin=self.own.start) for info in infos}
+        self.starts = [info.span.start for info in infos]
+        self._params = [info.param for info in infos]
+        self._shapes, self._strides = [i.shape for i in infos], [i.strides for i in infos]
+
+        self.state = State.SHARDED
         self.full: Tensor | None = None
         self.shard = self.empty(0)
         self.master: Tensor | None = None
-        self._bound: dict[Slot, weakref.ref[torch.UntypedStorage]] = {}
+        self._gather = Handle()
+        self._bound: dict[ParamInfo, weakref.ref[torch.UntypedStorage]] = {}
+
+        self.in_place = options.reduces_in_place(comm.size)
+        # This rank's unreduced sum. Unless it is in place, only a repeated gradient needs one.
+        self._whole: Tensor | None = None
+        self.drop_grads()
 
     def empty(self, length: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(length, dtype=dtype or self.dtype, device=self.device)
 
-    def zero_shard(self) -> Tensor:
-        """Room for a gradient beside the master."""
-        allocate = self.empty if self.stream is None else self.stream.host_buffer
-        return allocate(len(self.own), self.master_dtype).zero_()
-
     def own_part(self, full: Tensor) -> Tensor:
         return full[self.own.start : self.own.stop]
 
-    def piece(self, shard: Tensor, slot: Slot) -> Tensor:
-        """The elements of ``slot`` in a tensor that is laid out like this rank's shard."""
-        return shard[self.places[slot]]
+    def views(self, full: Tensor) -> list[Tensor]:
+        """Each parameter's elements of a whole buffer, in its shape."""
+        first = int(full.storage_offset())
+        offsets = [first + start for start in self.starts]
+        return list(map(full.as_strided, self._shapes, self._strides, offsets))
 
-    def piece_range(self, slot: Slot) -> slice:
-        """Which of the slot's elements are in this rank's shard."""
-        return overlap(slot.span, self.own, origin=slot.span.start)
+    def piece_range(self, info: ParamInfo) -> slice:
+        """Which of the parameter's elements are in this rank's shard."""
+        return overlap(info.span, self.own, origin=info.span.start)
 
-    def pack(self, dtype: torch.dtype) -> Tensor:
-        """The parameters' present values in a new flat buffer."""
-        flat = self.empty(self.length, dtype).zero_()
-        for slot in self.slots:
-            slot.shaped(flat, slot.span.start).copy_(slot.param.detach())
-        return flat
+    def describe(self) -> str:
+        more = f" (or one of {len(self.infos) - 1} beside it)" if len(self.infos) > 1 else ""
+        return f"{self.infos[-1].name}{more}"
 
-    def keep(self, values: Tensor, *, keep_full: bool, trainable: bool) -> None:
-        """Take the weights from ``values``, which is at least as precise as the masters."""
-        if keep_full:
-            self.full = values.to(self.dtype)
+    # Weights
+
+    def load(self, *, from_rank_0: bool, replicated: bool, trainable: bool) -> None:
+        """Move the parameters' values in."""
+        values = self.empty(self.length, self.master_dtype if trainable else self.dtype).zero_()
+        for view, param in zip(self.views(values), self._params, strict=True):
+            view.copy_(param.detach())
+        if from_rank_0:
+            self.comm.broadcast(values).wait()
+        if replicated:
+            self.state, self.full = State.REPLICATED, values.to(self.dtype)
             self.shard = self.own_part(self.full)
-            self.bind(self.full)
+            self.bind()
         else:
             self.shard = self.own_part(values).to(self.dtype, copy=True)
         if trainable:
             self.add_master(self.own_part(values))
+
+    def all_gather(self, shard: Tensor, dtype: torch.dtype, cargo: Cargo) -> tuple[Tensor, Handle]:
+        """Start to gather every rank's ``shard`` into a new buffer."""
+        if cargo == "weights":
+            full = self.comm.pool.take(self.length, dtype, self.device)
+        else:
+            # Outside training, the whole model may be gathered at once.
+            full = self.empty(self.length, dtype)
+        self.own_part(full).copy_(shard)
+        return full, Handle() if self.shards == 1 else self.comm.all_gather(full, cargo)
+
+    def unshard(self, cargo: Cargo) -> None:
+        """Start the all-gather of stage 3. Collective."""
+        self.full, self._gather = self.all_gather(self.shard, self.dtype, cargo)
+        self.state = State.GATHERING
+
+    def wait_weights(self) -> Tensor:
+        if self.state is State.GATHERING:
+            self._gather.wait()
+            self.state = State.UNSHARDED
+        assert self.full is not None
+        return self.full
+
+    def reshard(self) -> None:
+        """Let go of the whole copy. Whoever still holds a view of it reads right values."""
+        self.state, self.full = State.SHARDED, None
+        self._gather.wait()
+
+    def keep_edits(self) -> None:
+        """At stage 3, bring the user's edits to the whole copy into the shard."""
+        absorb_edits(self.shard, self.own_part(self.wait_weights()))
+
+    def bind(self) -> None:
+        """Point the parameters into ``full``.
+
+        Each gets a storage object of its own over the shared memory. To ``torch.save``,
+        safetensors and ``deepcopy`` it is then an ordinary tensor, and not a view of a bucket.
+        """
+        storage, width = self.wait_weights().untyped_storage(), self.dtype.itemsize
+        for info in self.infos:
+            memory = slice_storage(storage, info.span.start * width, info.span.stop * width)
+            info.param.data = self.empty(0).set_(memory, 0, info.shape, info.strides)
+            self._bound[info] = weakref.ref(memory)
+
+    def reclaim_replaced(self) -> list[ParamInfo]:
+        """Bring back the parameters whose ``.data`` no longer lies in ``full``, and list them."""
+        full = self.wait_weights()
+        first, width = full.data_ptr(), full.itemsize
+        places = map(Tensor.data_ptr, self._params), map(Tensor.stride, self._params)
+        replaced = [
+            info
+            for info, address, strides in zip(self.infos, *places, strict=True)
+            if info.span and (address != first + info.span.start * width or strides != info.strides)
+        ]
+        if not replaced:
+            return []
+        for info in replaced:
+            info.check_unchanged()
+        # Someone holds the old `.data`, as a backup while a moving average is swapped in.
+        if any(info in self._bound and self._bound[info]() is not None for info in replaced):
+            full.data = full.clone()
+            if self.state is State.REPLICATED:
+                shard = self.own_part(full)
+                self.master, self.shard = shard if self.master is self.shard else self.master, shard
+        # All are read before any is written: one may now be a view of another's place.
+        for info, values in [(info, info.param.detach().clone()) for info in replaced]:
+            info.shaped(full, info.span.start).copy_(values)
+        self.bind()
+        return replaced
+
+    def version(self) -> int:
+        """Grows when a parameter is changed in place, though not through ``.data``."""
+        return sum(map(_VERSION, self._params))
+
+    # Masters
 
     def add_master(self, values: Tensor) -> None:
         if self.stream is not None:
@@ -97,74 +204,41 @@ class Bucket:
             self.master = self.shard
         else:
             self.master = values.to(self.master_dtype, copy=True)
-            if self.full is None:
+            if self.state is not State.REPLICATED:
                 self.shard = self.master
 
-    def bind(self, full: Tensor) -> None:
-        """Point the parameters into ``full``.
-
-        Each gets a storage object of its own over the shared memory. To ``torch.save``,
-        safetensors and ``deepcopy`` it is then an ordinary tensor, and not a view of a bucket.
-        """
-        storage, width = full.untyped_storage(), full.itemsize
-        for slot in self.slots:
-            memory = storage[slot.span.start * width : slot.span.stop * width]
-            slot.param.data = self.empty(0).set_(memory, 0, slot.shape, slot.strides)
-            self._bound[slot] = weakref.ref(memory)
-
-    def holds(self, slot: Slot, full: Tensor) -> bool:
-        """Whether the parameter still lies in its place in ``full``."""
-        place = full.data_ptr() + slot.span.start * full.itemsize
-        param = slot.param
-        return not slot.span or (param.data_ptr() == place and param.stride() == slot.strides)
-
-    def reclaim_replaced(self, full: Tensor) -> bool:
-        """Bring back the parameters whose ``.data`` no longer lies in ``full``, if any."""
-        replaced = [slot for slot in self.slots if not self.holds(slot, full)]
-        for slot in replaced:
-            if _describe(slot.param) != _describe(slot):
-                raise RuntimeError(
-                    f"{slot.name} was {_describe(slot)} when it was wrapped, and is now "
-                    f"{_describe(slot.param)}. Move, cast and resize the model before wrapping "
-                    "it, or pass device= and dtype= to ZeroOptimizer."
-                )
-        # Someone holds the old `.data`, as a backup while a moving average is swapped in.
-        if any(slot in self._bound and self._bound[slot]() is not None for slot in replaced):
-            self._move(full)
-        # All are read before any is written: one may now be a view of another's place.
-        for slot, values in [(slot, slot.param.detach().clone()) for slot in replaced]:
-            slot.shaped(full, slot.span.start).copy_(values)
-        if replaced:
-            self.bind(full)
-        return bool(replaced)
-
-    def _move(self, full: Tensor) -> None:
-        """Give ``full`` new memory, and leave the old to those who hold it."""
-        full.data = full.clone()
-        if full is self.full:
-            shard = self.own_part(full)
-            self.master = shard if self.master is self.shard else self.master
-            self.shard = shard
-
-    def absorb_edits(self) -> None:
-        """Bring the user's edits to the weights into the masters."""
-        if self.master is not None and self.master is not self.shard:
-            weights = self.shard if self.stream is None else self.stream.to_host(self.shard)
-            absorb_edits(self.master, weights)
-
-    def write_shard(self) -> None:
-        """Round the masters into this rank's weights."""
-        if self.master is None or self.master is self.shard:
-            return
-        if self.stream is None:
-            self.shard.copy_(self.master)
-        else:
-            rounded = self.stream.host_buffer(len(self.master), self.dtype).copy_(self.master)
-            self.stream.copy(self.shard, rounded).wait()
+    def master_piece(self, info: ParamInfo) -> Tensor:
+        """A view of this rank's elements of a parameter: of the master, where there is one."""
+        return (self.shard if self.master is None else self.master)[self.places[info]]
 
     def has_rounded_copy(self) -> bool:
-        """Whether the shard holds the masters again, in 16 bits."""
+        """Whether the shard holds the master again, in 16 bits."""
         return self.master is not None and self.master.dtype != self.shard.dtype
+
+    def read_master(self) -> Tensor:
+        """This rank's weights at their best, with the user's edits to the model brought in."""
+        if self.master is None or self.master is self.shard:
+            return self.shard
+        weights = self.shard if self.stream is None else self.stream.to_host(self.shard)
+        absorb_edits(self.master, weights)
+        return self.master
+
+    def write_master(self, changed: Sequence[ParamInfo], cargo: Cargo) -> Handle:
+        """Round the master into the weights, on every rank. Collective."""
+        if self.master is not None and self.stream is not None:
+            rounded = self.stream.host_buffer(len(self.master), self.dtype).copy_(self.master)
+            self.stream.copy(self.shard, rounded).wait()
+        elif self.master is not None and self.master is not self.shard:
+            self.shard.copy_(self.master)
+        return self.all_gather_params(changed, cargo)
+
+    def all_gather_params(self, changed: Sequence[ParamInfo], cargo: Cargo) -> Handle:
+        """Bring this rank's new shard to the others. At stage 3 the next forward does."""
+        # Autograd must notice, as it does in a plain step, if it has saved the old weights.
+        torch._C._increment_version([info.param for info in changed])
+        if self.state is not State.REPLICATED or self.shards == 1:
+            return Handle()
+        return self.comm.all_gather(self.wait_weights(), cargo)
 
     @contextmanager
     def on_host(self) -> Iterator[Tensor]:
@@ -174,38 +248,187 @@ class Bucket:
         yield on_host
         self.stream.copy(self.shard, on_host).wait()
 
-    def write_back(self, full: Tensor) -> None:
-        """At stage 3, keep any edits to gathered weights."""
-        absorb_edits(self.shard, self.own_part(full))
+    # Gradients
 
-    def version(self) -> int:
-        """Grows when a parameter is changed in place, though not through ``.data``."""
-        return sum(slot.param._version for slot in self.slots)
+    def allocate_grads(self) -> None:
+        if self.in_place:
+            self._whole = self.empty(self.length, self.master_dtype)
+            self.grad = self.own_part(self._whole)
+        else:
+            allocate = self.empty if self.stream is None else self.stream.host_buffer
+            self.grad = allocate(len(self.own), self.master_dtype)
+        self.grads = {info: self.grad[place] for info, place in self.places.items()}
+        #: The same elements, in as few tensors as the padding between them allows.
+        self.grad_runs = [self.grad[run] for run in join_adjacent(self.places.values())]
 
-    def describe(self) -> str:
-        more = f" (or one of {len(self.slots) - 1} beside it)" if len(self.slots) > 1 else ""
-        return f"{self.slots[-1].name}{more}"
+    def drop_grads(self) -> None:
+        self.grad, self.grads, self.grad_runs = self.empty(0), {}, []
+        self.has_unreduced = False
+        # Autograd's tensors wait here, times one factor, to be copied in by one kernel.
+        self._local: dict[ParamInfo, Tensor] = {}
+        self._factor = 1.0
+        self._whole = None
+        self._is_empty, self._is_reduced = True, False
+        self._reduction: Handle | None = None
+        self._arriving = self.grad
+
+    def add_grad(self, info: ParamInfo, grad: Tensor, factor: float) -> None:
+        """Add ``grad * factor`` to this rank's gradient. The bucket keeps the tensor."""
+        if self._local and (factor != self._factor or info in self._local):
+            self.accumulate()
+        self._local[info] = grad if grad.layout == torch.strided else grad.to_dense()
+        self._factor, self.has_unreduced = factor, True
+
+    def accumulate(self) -> Tensor:
+        """Add the waiting gradients into the whole buffer, and return that."""
+        local, self._local = self._local, {}
+        if self.in_place:
+            is_empty = self._reopen()
+        elif is_empty := self._whole is None:
+            self._whole = self.empty(self.length, self.master_dtype)
+        assert self._whole is not None
+        if is_empty:
+            self._copy_in(local, self._factor, 0, self._whole)
+        elif local and self.dtype == self.master_dtype:
+            places = dict(zip(self.infos, self.views(self._whole), strict=True))
+            torch._foreach_add_([places[i] for i in local], [*local.values()], alpha=self._factor)
+        elif local:
+            # On a GPU, adding lists of two dtypes would take a kernel for each tensor.
+            widened = self.comm.pool.take(self.length, self.master_dtype, self.device)
+            self._copy_in(local, 1.0, 0, widened)
+            self._whole.add_(widened, alpha=self._factor)
+        return self._whole
+
+    def reduce_grads(self, wire: Wire | None) -> None:
+        """Start the reduce-scatter, or at stage 0 the all-reduce. Collective."""
+        comm, self.has_unreduced = self.comm, False
+        if self.in_place:
+            reduce: Any = comm.all_reduce if self.shards == 1 else comm.reduce_scatter
+            self._reduction = reduce(self.accumulate(), wire, mean=True)
+            return
+        if self._whole is None:
+            copy_in = partial(self._copy_in, self._local, self._factor)
+        else:
+            copy_in = partial(_copy_from, self.accumulate())
+        self._local, self._whole = {}, None
+        if self._is_empty and self.stream is None:
+            self._arriving = _with_memory(self.grad, len(self.own))
+        else:
+            self._arriving = comm.pool.take(len(self.own), self.master_dtype, self.device)
+        if self.shards > 1:
+            self._reduction = comm.reduce_scatter_into(self._arriving, copy_in, wire)
+        else:
+            copy_in(0, self._arriving)
+            self._reduction = comm.all_reduce(self._arriving, wire, mean=True)
+
+    def wait_grads(self) -> Handle:
+        """Take the reduction's result into ``grad``. The handle is that of a copy to the host."""
+        reduction, self._reduction = self._reduction, None
+        if reduction is None:
+            return Handle()
+        reduction.wait()
+        arrived, self._arriving = self._arriving, self.grad
+        was_empty, self._is_empty, self._is_reduced = self._is_empty, False, True
+        if self.in_place or arrived is self.grad:
+            return Handle()
+        if self.stream is None:
+            self.grad.add_(arrived)
+            return Handle()
+        if not was_empty:
+            # Summed on the device, so that backward never waits for the host.
+            earlier = torch.empty_like(arrived)
+            self.stream.copy(earlier, self.grad).wait()
+            arrived.add_(earlier)
+        return self.stream.copy(self.grad, arrived)
+
+    def clear_grads(self, *, free: bool = False) -> None:
+        """Forget all gradients, with no kernel. ``free`` gives up their memory until the next."""
+        self._local, self._is_empty, self.has_unreduced = {}, True, False
+        self._whole = self._whole if self.in_place else None
+        if free and self.stream is None:
+            # The views stay, and nothing reads them while the bucket is empty.
+            self.grad.untyped_storage().resize_(0)
+
+    def zero_grads(self, infos: Collection[ParamInfo]) -> None:
+        self._local = {info: grad for info, grad in self._local.items() if info not in infos}
+        if not self._is_empty and not self.in_place:
+            torch._foreach_zero_([self.grads[info] for info in infos])
+        if self._whole is not None and not (self.in_place and self._is_empty):
+            torch._foreach_zero_([self._whole[i.span.start : i.span.stop] for i in infos])
+
+    def scale_grads(self, factor: float) -> None:
+        """Multiply all that this rank holds, reduced or not."""
+        self._factor *= factor
+        if not self._is_empty and not self.in_place:
+            self.grad.mul_(factor)
+        if self._whole is not None and not (self.in_place and self._is_empty):
+            self._whole.mul_(factor)
+
+    def _reopen(self) -> bool:
+        """Make the in-place buffer this rank's term of the mean again. Returns if it is empty."""
+        self.wait_grads()
+        assert self._whole is not None
+        is_empty, is_reduced = self._is_empty, self._is_reduced
+        self._is_empty = self._is_reduced = False
+        if is_empty:
+            _with_memory(self._whole, self.length)
+        elif is_reduced and self.shards > 1:
+            self.grad.mul_(self.shards)
+            torch._foreach_zero_([self._whole[: self.own.start], self._whole[self.own.stop :]])
+        return is_empty
+
+    def _copy_in(
+        self, local: dict[ParamInfo, Tensor], factor: float, start: int, target: Tensor
+    ) -> None:
+        """Write the bucket's gradient from element ``start`` on. A missing one is zero."""
+        if target.numel() == self.length:
+            pairs = list(zip(self.views(target), map(local.get, self.infos), strict=True))
+        else:
+            pairs = list(self._sections(local, start, target))
+        if grads := [grad for _, grad in pairs if grad is not None]:
+            torch._foreach_copy_([place for place, grad in pairs if grad is not None], grads)
+        if missing := [place for place, grad in pairs if grad is None]:
+            torch._foreach_zero_(missing)
+        # After widening: in 16 bits the product would round, or vanish.
+        if factor != 1:
+            target.mul_(factor)
+
+    def _sections(
+        self, local: dict[ParamInfo, Tensor], start: int, target: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """The flat places in ``target``, each with the part of a gradient that goes there."""
+        stop = start + target.numel()
+        first = max(bisect.bisect_right(self.starts, start) - 1, 0)
+        for info in self.infos[first : bisect.bisect_left(self.starts, stop)]:
+            low, high = max(info.span.start, start), min(info.span.stop, stop)
+            if low >= high:
+                continue
+            if (grad := local.get(info)) is not None:
+                if grad.stride() != info.strides:
+                    grad = local[info] = info.shaped(info.flattened(grad).contiguous())
+                offset = int(grad.storage_offset()) + low - info.span.start
+                grad = grad.as_strided((high - low,), (1,), offset)
+            yield target[low - start : high - start], grad
 
 
-def _describe(tensor: Tensor | Slot) -> str:
-    return f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+def slice_storage(storage: torch.UntypedStorage, start: int, stop: int) -> torch.UntypedStorage:
+    """Some bytes of a storage, as a storage of their own."""
+    part = storage[start:stop]
+    # CUDA IPC only knows the addresses that the allocator gave out, so the whole is shared.
+    vars(part)["_share_cuda_"] = partial(_share_part, storage, start, stop - start)
+    return part
 
 
-def checksum(tensor: Tensor) -> int:
-    """Tells tensors with different bits apart. Waits for the device."""
-    if not tensor.numel():
-        return 0
-    data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    whole = len(data) // 8 * 8
-    pieces = [*data[:whole].view(torch.int64).split(_WORDS_AT_ONCE), data[whole:].long()]
-    # A factor for each place, or swapped rows would go unseen.
-    factors = torch.arange(1, max(map(len, pieces)) + 1, device=data.device).mul_(_ODD)
-    factors = (factors ^ (factors >> 29)) | 1
-    # Sums of integers wrap around, so they don't depend on the order or on the device.
-    total = factors.new_zeros(())
-    for words in pieces:
-        # The shift brings the sign bits down. At the top, they would cancel in pairs.
-        total = total * _ODD + (words >> 32).add_(words).mul_(factors[: len(words)]).sum()
-    return int(total)
+def _share_part(storage: torch.UntypedStorage, start: int, nbytes: int) -> tuple[Any, ...]:
+    device, handle, _, offset, *rest = storage._share_cuda_()
+    return device, handle, nbytes, offset + start, *rest
+
+
+def _with_memory(flat: Tensor, length: int) -> Tensor:
+    if (storage := flat.untyped_storage()).nbytes() == 0:
+        storage.resize_(length * flat.itemsize)
+    return flat
+
+
+def _copy_from(whole: Tensor, start: int, target: Tensor) -> None:
+    target.copy_(whole[start : start + target.numel()])

@@ -1,145 +1,190 @@
-"""The parts behind one ZeroOptimizer, and the meeting that opens each of its collective calls."""
+"""``Core``: what lies behind a wrapper, and the handshake that opens its collective calls."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distopt.comm.agreement import Claims
+from distopt.comm.communicator import Communicator
+from distopt.comm.fingerprint import Fingerprint
+from distopt.comm.spans import span
 from distopt.precision.scalers import LossScaler
-from distopt.zero.checks import check_membership, check_tensors
-from distopt.zero.claims import HYPERPARAMETERS, MODEL, describe_groups, describe_layout
-from distopt.zero.gradients.schedule import FixedOrder, Schedule
-from distopt.zero.gradients.store import Gradients
-from distopt.zero.gradients.weighting import Weighting
-from distopt.zero.model_parallel import ModelParallel
-from distopt.zero.slots import Slot, survey
-from distopt.zero.stage3.lender import Lender
-from distopt.zero.stage3.schedule import InRounds
-from distopt.zero.stepping.wrapped import divide, guard, parameters_of
-from distopt.zero.table_checks import check_tables
-from distopt.zero.update import Update
-from distopt.zero.weights import Weights
+from distopt.zero.backward import GradientHooks
+from distopt.zero.gradients import Gradients
+from distopt.zero.guards.checks import (
+    HYPERPARAMETERS,
+    MODEL,
+    check_membership,
+    check_sparse,
+    check_tensors,
+    describe_groups,
+    describe_layout,
+)
+from distopt.zero.guards.edits import NOBODY, EditWatch, Joined
+from distopt.zero.guards.grad_proxy import GradProxies
+from distopt.zero.model import ShardedModel
+from distopt.zero.params import ParamInfo, collect_params
+from distopt.zero.schedule import Schedule
+from distopt.zero.sparse import SparseBucket
+from distopt.zero.stage3 import Stage3
+from distopt.zero.steppers import GradientOf
+from distopt.zero.wrapper import Wrapped, divide, guard, parameters_of
 
 #: Those that are in use.
-CORES: "weakref.WeakSet[Core]" = weakref.WeakSet()
+CORES: "weakref.WeakSet[ZeroCore]" = weakref.WeakSet()
 
 
 class Core:
-    """Only the wrapper holds it. When that is dropped, the hooks and the gradients go too.
+    """Weights in buckets, and optimizers whose state and work are divided among the ranks.
 
-    Attributes:
-        lender: None below stage 3.
-        model_parallel: None unless the model is one part of a larger one.
+    ``ZeroOptimizer`` adds the gradients to it. ``ZeroRedundancyOptimizer`` takes them from DDP.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        weights: Weights,
-        lender: Lender | None,
-        optimizers: Sequence[Optimizer],
-        loss_scaler: LossScaler | None,
-    ) -> None:
-        self.model, self.weights, self.lender = model, weights, lender
-        self.agreement, self.optimizers = weights.agreement, optimizers
-        self.model_parallel: ModelParallel | None = None
-        self.gradients = Gradients(weights, keeps_overflow=loss_scaler is not None)
-        self.weighting = Weighting(self.gradients, loss_scaler)
-        self.schedule: Schedule = (
-            FixedOrder(self.gradients, self.weighting, overlaps=not _communicates(model))
-            if lender is None
-            else InRounds(self.gradients, self.weighting, lender)
-        )
-        self.wrapped = [divide(optimizer, weights) for optimizer in optimizers]
-        for each in self.wrapped:
-            guard(each)
-        self._members: list[int] = []
-        self._update: tuple[object, Update] | None = None
-        self.follow_groups()
-        self._retirement: str | None = None
-        CORES.add(self)
+    def __init__(self, comm: Communicator, optimizers: Sequence[Optimizer]) -> None:
+        self.comm, self.optimizers = comm, optimizers
 
-    def meet(
-        self, phase: str, same: Claims | None = None, *, error: Exception | None = None
+    def sync_state(
+        self,
+        phase: str,
+        same: Fingerprint | None = None,
+        *,
+        error: Exception | None = None,
+        joined: Joined = NOBODY,
     ) -> None:
         """Catch up with what the user has done, and see that all ranks have done the same.
 
         Afterwards the shards hold the true gradients, and every trainable parameter's state is
         divided. ``error`` is this rank's objection to the call, which all ranks then raise.
         """
-        self.check_in_use()
-        gradients, weights = self.gradients, self.weights
-        gradients.check_free()
-        if self.lender is not None:
-            self.lender.abandon_calls()
         try:
-            self.follow_groups()
-            gradients.refresh()
+            self._catch_up()
         except (RuntimeError, TypeError, ValueError) as objection:
             error = error or objection
-        number_of = {id(slot.param): slot.index for slot in weights.slots}
-        groups = describe_groups(self.optimizers, number_of)
-        shares = self.agreement.reach(
-            phase,
-            same={**(same or {}), HYPERPARAMETERS: groups, **gradients.claims()},
-            share=(gradients.news(), weights.edited(), gradients.exposed()),
-            error=error,
+        same = {**self._fingerprint(), **(same or {})}
+        edited = 0 if self.comm.rank in joined.ranks else self.edits.report()
+        shares = self.comm.check_ranks(
+            phase, same=same, share=(self._report(), edited), error=error
         )
-        news, edited, exposed = zip(*shares, strict=True)
-        gradients.settle(news)
-        weights.compare_edited(edited, phase)
-        gradients.compare_exposed(exposed, phase)
+        self._take_reports([report for report, _ in shares], phase)
+        self.edits.compare([edited for _, edited in shares], phase, joined)
         for optimizer, stepper in self.wrapped:
             stepper.place(optimizer)
 
-    def update(self) -> Update:
-        """For the present gradients, after ``meet``."""
-        gradients, buckets = self.gradients, self.weights.buckets
-        basis = (
-            gradients.live.copy(),
-            self._members,
-            [len(group["params"]) for each in self.optimizers for group in each.param_groups],
-            [len(stepper.placed) for _, stepper in self.wrapped],
-            [(b.shard.data_ptr(), b.master is None or b.master.data_ptr()) for b in buckets],
-        )
-        if self._update is None or self._update[0] != basis:
-            self._update = basis, Update(self.weights, self.wrapped, gradients.piece_if_live)
-        return self._update[1]
-
-    def add_group(self, optimizer: Optimizer, group: dict[str, object]) -> None:
-        """Parameters that the model has gained since wrapping take rank 0's values. Collective."""
-        self.check_in_use()
+    def add_group(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
+        """Parameters that are new to the wrapper take rank 0's values. Collective."""
         count = len(optimizer.param_groups)
         try:
-            with self.agreement.checking("add_param_group()") as same:
+            with self.comm.checking("add_param_group()") as same:
                 optimizer.add_param_group(group)
-                new = self._new_slots()
-                same[MODEL] = describe_layout(new) | {f"{s.name}.shape": s.shape for s in new}
+                new = self._new_params()
+                same[MODEL] = describe_layout(new)
         except Exception:
             del optimizer.param_groups[count:]
             raise
-        for slot in new:
-            self.weights.copy_from(0, slot.param)
-        self.follow_groups()
+        for info in new:
+            self.comm.broadcast_tensor(info.param)
+        self._follow_groups()
 
-    def follow_groups(self) -> None:
+    def _adopt(self, sharded: ShardedModel) -> None:
+        """Divide the optimizers' state along these buckets."""
+        self.sharded, self.edits = sharded, EditWatch(sharded)
+        self.wrapped = [divide(optimizer, sharded) for optimizer in self.optimizers]
+        self._members: list[int] = []
+        self._layout = describe_layout(sharded.infos)
+        self._follow_groups()
+
+    def _follow_groups(self) -> None:
         """Note which parameters the optimizers hold now."""
-        members = [id(param) for each in self.optimizers for param in parameters_of(each)]
+        members = [number for each in self.optimizers for number in map(id, parameters_of(each))]
         if members == self._members:
             return
-        for slot in self._new_slots():
-            slot.param.data = slot.param.data.to(slot.dtype)
-            self.weights.add_slot(slot)
-            self.schedule.watch(slot)
+        if new := self._new_params():
+            self._layout |= describe_layout(new)
+            self._add_params(new)
         self._members, held = members, set(members)
-        for slot in self.weights.slots:
-            slot.in_optimizer = id(slot.param) in held
+        for info in self.sharded.infos:
+            info.in_optimizer = id(info.param) in held
+
+    def _new_params(self) -> list[ParamInfo]:
+        """Those that the optimizers have gained. Raises if any parameter can't be stepped."""
+        raise NotImplementedError
+
+    def _add_params(self, infos: Sequence[ParamInfo]) -> None:
+        raise NotImplementedError
+
+    def _catch_up(self) -> None:
+        self._follow_groups()
+
+    def _fingerprint(self) -> Fingerprint:
+        groups = describe_groups(self.optimizers, [info.param for info in self.sharded.infos])
+        return {HYPERPARAMETERS: groups, MODEL: self._layout}
+
+    def _report(self) -> Any:
+        """What this rank tells the others in ``sync_state``."""
+
+    def _take_reports(self, reports: list[Any], phase: str) -> None:
+        """Act on them."""
+
+
+class ZeroCore(Core):
+    """Only the wrapper holds it. When that is dropped, the hooks and the gradients go too.
+
+    Attributes:
+        stage3: None below stage 3.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        schedule: Schedule,
+        stage3: Stage3 | None,
+        optimizers: Sequence[Optimizer],
+        loss_scaler: LossScaler | None,
+    ) -> None:
+        self.model, self.schedule, self.stage3 = model, schedule, stage3
+        self.gradients = Gradients(schedule, loss_scaler)
+        self.proxies = GradProxies(self.gradients)
+        # The collectives of SyncBatchNorm's backward are the only ones of a model that we can see.
+        communicates = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        self.hooks = GradientHooks(self.proxies, overlaps=stage3 is not None or not communicates)
+        if stage3 is not None:
+            stage3.gradient_hooks = weakref.ref(self.hooks)
+        super().__init__(schedule.comm, optimizers)
+        self._adopt(schedule.sharded)
+        for each in self.wrapped:
+            guard(each)
+        self._update: tuple[object, Update] | None = None
+        self._retirement: str | None = None
+        CORES.add(self)
+
+    def sync_state(self, phase: str, same: Fingerprint | None = None, **options: Any) -> None:
+        self.check_in_use()
+        self.gradients.check_free()
+        if self.stage3 is not None:
+            self.stage3.abandon_calls()
+        self.schedule.follow_streams()
+        super().sync_state(phase, same, **options)
+
+    def update(self) -> "Update":
+        """For the present gradients, after ``sync_state``."""
+        basis = (
+            self.gradients.live.copy(),
+            self._members,
+            [len(group["params"]) for each in self.optimizers for group in each.param_groups],
+            [len(stepper.placed) for _, stepper in self.wrapped],
+            # The masters are new tensors after they have moved.
+            [id(bucket.master) for bucket in self.sharded.buckets],
+            [bucket.shard.data_ptr() for bucket in self.sharded.buckets],
+        )
+        if self._update is None or self._update[0] != basis:
+            self._update = basis, Update(self, self.gradients.piece_if_live)
+        return self._update[1]
 
     def objection_inside_gathered(self, phase: str) -> Exception | None:
-        if self.lender is None or not self.lender.pinned:
+        if self.stage3 is None or not self.stage3.pinned:
             return None
         return RuntimeError(
             f"{phase} can't run inside `with optimizer.gathered():` at stage 3, where the model "
@@ -152,44 +197,96 @@ class Core:
 
     def retire(self, reason: str) -> None:
         """Stop following the model. Every later use raises ``reason``."""
-        self._retirement = reason
-        self.schedule.remove_hooks()
-        self.gradients.reducer.accumulators.clear()
-        self._update = None
+        self._retirement, self._update = reason, None
+        self.hooks.remove()
         CORES.discard(self)
 
-    def _new_slots(self) -> list[Slot]:
-        """For the optimizers' parameters that joined the model after it was wrapped.
-
-        Raises if any of their parameters can't be stepped.
-        """
-        weights = self.weights
+    def _new_params(self) -> list[ParamInfo]:
+        sharded = self.sharded
         check_membership(self.model, self.optimizers)
-        check_tables(self.model, self.optimizers, weights.options.stage)
+        check_sparse(self.model, self.optimizers, sharded.options.stage)
         held = (param for each in self.optimizers for param in parameters_of(each))
-        new = {id(param) for param in held if weights.slot_of(param) is None}
-        slots = survey(self.model, dtype=weights.options.dtype, only=new) if new else []
-        check_tensors(slots, weights.options)
-        return slots
+        new = {id(param) for param in held if sharded.info_of(param) is None}
+        infos = collect_params(self.model, dtype=sharded.options.dtype, only=new) if new else []
+        check_tensors(infos, sharded.options)
+        return infos
+
+    def _add_params(self, infos: Sequence[ParamInfo]) -> None:
+        for info in infos:
+            info.param.data = info.param.data.to(info.dtype)
+            self.sharded.add_param(info)
+            self.hooks.watch(info)
+
+    def _catch_up(self) -> None:
+        super()._catch_up()
+        self.proxies.refresh()
+
+    def _fingerprint(self) -> Fingerprint:
+        return {**super()._fingerprint(), **self.proxies.fingerprint()}
+
+    def _report(self) -> Any:
+        return self.gradients.report(), self.proxies.exposed()
+
+    def _take_reports(self, reports: list[Any], phase: str) -> None:
+        self.proxies.reduce_rest([report for report, _ in reports])
+        self.proxies.compare_exposed([exposed for _, exposed in reports], phase)
 
 
-def by_core(params: Sequence[Tensor]) -> dict[Core | None, list[Tensor]]:
-    """In the order of the parameters, which is the same on every rank. None has the unwrapped."""
-    cores = list(CORES)
-    found: dict[Core | None, list[Tensor]] = {}
-    for param in params:
-        core = next((each for each in cores if each.weights.slot_of(param) is not None), None)
-        found.setdefault(core, []).append(param)
-    return found
+class Update:
+    """The optimizers' step on the masters, and the all-gather of the new weights.
+
+    It can run again for as long as the groups, the masters and the gradients are the same tensors.
+    Cutting every parameter's pieces anew would take longer than stepping small ones.
+
+    Attributes:
+        takes_factor: Whether the optimizers can multiply the gradients as they read them.
+    """
+
+    def __init__(self, core: Core, gradient_of: GradientOf) -> None:
+        wrapped: Sequence[Wrapped] = core.wrapped
+        changing = [set(each.stepper.may_change(each.optimizer, gradient_of)) for each in wrapped]
+        by_any = set().union(*changing)
+        unfused = [s for s, each in zip(changing, wrapped, strict=True) if not each.is_fused()]
+        self.takes_factor = all(each.stepper.takes_factor for each in wrapped)
+        self._edits = core.edits
+        self._changes = {
+            bucket: infos
+            for bucket in core.sharded.buckets
+            if (infos := [info for info in bucket.infos if info in by_any])
+        }
+        # Here the kernel looks for edits and writes the 16-bit weights, in its one pass.
+        self._fused = {
+            bucket
+            for bucket in self._changes
+            if bucket.has_rounded_copy() and all(s.isdisjoint(bucket.infos) for s in unfused)
+        }
+        self._sparse = [bucket for bucket in self._changes if isinstance(bucket, SparseBucket)]
+        self._starts: list[Callable[..., Any]] = [
+            stepper.plan(optimizer, gradient_of, self._fused) for optimizer, stepper in wrapped
+        ]
+
+    def run(self, factor: Tensor | None = None) -> None:
+        """Step bucket by bucket. An all-gather travels while the next is stepped. Collective."""
+        with span("update"):
+            for sparse in self._sparse:
+                sparse.before_step()
+            for bucket in self._changes.keys() - self._fused:
+                bucket.read_master()
+            steps = [start(factor) for start in self._starts]
+        gathers = []
+        for bucket, infos in self._changes.items():
+            with span("update"):
+                for step in steps:
+                    step(bucket)
+            write = bucket.all_gather_params if bucket in self._fused else bucket.write_master
+            gathers.append(write(infos, "weights"))
+        for gather in gathers:
+            gather.wait()
+        self._edits.accept()
 
 
-def _communicates(model: nn.Module) -> bool:
-    """Whether the model's own backward makes collectives, as far as we can tell."""
-    return any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
-
-
-def release(weights: Weights, lender: Lender | None, device: torch.device | None) -> None:
+def release(sharded: ShardedModel, stage3: Stage3 | None, device: torch.device | None) -> None:
     """Make the model plain again. Collective."""
-    if lender is not None:
-        lender.close()
-    weights.release(device)
+    if stage3 is not None:
+        stage3.close()
+    sharded.release(device)

@@ -1,17 +1,18 @@
 """``gathered()``: full weights for the length of a block, and one result from the ranks' edits."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from distopt.comm.agreement import Topic
-from distopt.comm.peers import name_ranks
-from distopt.zero.bucket import Bucket, checksum
-from distopt.zero.core import CORES, Core
-from distopt.zero.slots import Slot, to_mask
-from distopt.zero.weights import Weights
+from distopt.comm.control import name_ranks
+from distopt.comm.fingerprint import Topic
+from distopt.zero.bucket import Bucket, State
+from distopt.zero.core import CORES, ZeroCore
+from distopt.zero.guards.edits import checksum
+from distopt.zero.model import ShardedModel
+from distopt.zero.params import ParamInfo, mask_of
 
 _ENTERING = "`with optimizer.gathered():`"
 _LEAVING = "the end of `with optimizer.gathered():`"
@@ -40,41 +41,43 @@ class _Watched:
 
 
 @contextmanager
-def gathered(core: Core, modules: Sequence[nn.Module]) -> Iterator[None]:
-    weights, lender, modules = core.weights, core.lender, modules or [core.model]
+def gathered(core: ZeroCore, modules: Sequence[nn.Module]) -> Iterator[None]:
+    sharded, stage3, modules = core.sharded, core.stage3, modules or [core.model]
     core.check_in_use()
-    with core.agreement.checking(_ENTERING) as same:
-        weights.refresh()
-        slots = _slots_of(weights, modules)
-        buckets = {weights.bucket_of(slot) for slot in slots if slot.bucket is not None}
-        same[_MODULES] = [hex(to_mask(s.index for s in slots)), sorted(b.index for b in buckets)]
+    with core.comm.checking(_ENTERING) as same:
+        sharded.refresh()
+        infos = _infos_of(sharded, modules)
+        buckets = {sharded.bucket_of(info) for info in infos if info.bucket is not None}
+        same[_MODULES] = [hex(mask_of(infos)), sorted(bucket.index for bucket in buckets)]
+        edits, objection = ({}, None) if stage3 is None else stage3.take_edits()
+        same |= edits
+        if objection is not None:
+            raise objection
 
-    with ExitStack() as stack:
-        fulls = {b: b.full for b in weights.buckets if b in buckets and b.full is not None}
-        if lender is not None:
-            units = {bucket.unit for bucket in buckets if bucket.full is None}
-            lent = stack.enter_context(lender.pin(units, _ENTERING))
-            fulls |= {each.bucket: each.full for each in lent}
-        if weights.transport.size == 1:
+    units = {bucket.unit for bucket in buckets if bucket.state is not State.REPLICATED}
+    with nullcontext() if stage3 is None else stage3.pin(units):
+        if core.comm.size == 1:
             yield
             return
-        parameters = {s.name: _watch_slot(s, b, full) for b, full in fulls.items() for s in b.slots}
-        parameters |= {slot.name: _watch_loose(slot) for slot in slots if slot.bucket is None}
+        buckets.update(bucket for unit in units for bucket in core.schedule.units[unit])
+        whole = [bucket for bucket in sharded.buckets if bucket in buckets]
+        parameters = {i.name: _watch_in_bucket(i, bucket) for bucket in whole for i in bucket.infos}
+        parameters |= {info.name: _watch_loose(info) for info in infos if info.bucket is None}
         buffers = _watch_buffers(core.model, modules)
         try:
             yield
         except BaseException:
-            # The other ranks may be waiting elsewhere. The next meeting compares what has changed.
+            # The other ranks may be waiting elsewhere. The next handshake compares the changes.
             for name in _edits(parameters):
                 torch.autograd.graph.increment_version(parameters[name].holders)
             raise
         # Below stage 3, the block may have unwrapped the model.
-        conflict = _spread_edits(weights, parameters, buffers) if core in CORES else None
+        conflict = _spread_edits(sharded, parameters, buffers) if core in CORES else None
     if conflict is not None:
         raise conflict
 
 
-def _slots_of(weights: Weights, modules: Sequence[nn.Module]) -> list[Slot]:
+def _infos_of(sharded: ShardedModel, modules: Sequence[nn.Module]) -> list[ParamInfo]:
     chosen = set()
     for module in modules:
         if not isinstance(module, nn.Module):
@@ -82,34 +85,36 @@ def _slots_of(weights: Weights, modules: Sequence[nn.Module]) -> list[Slot]:
                 f"gathered() was given a {type(module).__name__}. Pass modules of the model, or "
                 "nothing for all of it."
             )
-        found = [weights.slot_of(param) for param in module.parameters()]
+        found = [sharded.info_of(param) for param in module.parameters()]
         if found and not any(found):
             raise ValueError(f"This {type(module).__name__} is no part of the wrapped model.")
         chosen.update(found)
-    return [slot for slot in weights.slots if slot in chosen]
+    return [info for info in sharded.infos if info in chosen]
 
 
-def _watch_slot(slot: Slot, bucket: Bucket, full: Tensor) -> _Watched:
+def _watch_in_bucket(info: ParamInfo, bucket: Bucket) -> _Watched:
     def values() -> Tensor:
-        if not bucket.holds(slot, full):
-            bucket.reclaim_replaced(full)
-        return full[slot.span.start : slot.span.stop]
+        full = bucket.wait_weights()
+        address = full.data_ptr() + info.span.start * full.itemsize
+        if (info.param.data_ptr(), info.param.stride()) != (address, info.strides):
+            bucket.reclaim_replaced()
+        return full[info.span.start : info.span.stop]
 
-    return _Watched(values, slot.param)
+    return _Watched(values, info.param)
 
 
-def _watch_loose(slot: Slot) -> _Watched:
-    before = f"{tuple(slot.param.shape)} {slot.param.dtype}"
+def _watch_loose(info: ParamInfo) -> _Watched:
+    before = f"{tuple(info.param.shape)} {info.param.dtype}"
 
     def values() -> Tensor:
-        if (now := f"{tuple(slot.param.shape)} {slot.param.dtype}") != before:
+        if (now := f"{tuple(info.param.shape)} {info.param.dtype}") != before:
             raise RuntimeError(
-                f"{slot.name} was {before} before gathered(), and is now {now}. Cast and resize "
+                f"{info.name} was {before} before gathered(), and is now {now}. Cast and resize "
                 "the model before wrapping it."
             )
-        return slot.param.detach()
+        return info.param.detach()
 
-    return _Watched(values, slot.param)
+    return _Watched(values, info.param)
 
 
 def _watch_buffers(model: nn.Module, modules: Sequence[nn.Module]) -> dict[str, _Watched]:
@@ -136,40 +141,40 @@ def _edits(watched: Mapping[str, _Watched]) -> dict[str, int]:
 
 
 def _spread_edits(
-    weights: Weights, parameters: Mapping[str, _Watched], buffers: Mapping[str, _Watched]
+    sharded: ShardedModel, parameters: Mapping[str, _Watched], buffers: Mapping[str, _Watched]
 ) -> Exception | None:
     """An edit counts if all the ranks that made one made the same. Returns the error if not."""
-    with weights.agreement.checking(_LEAVING):
+    with sharded.comm.checking(_LEAVING):
         mine = _edits(parameters), _edits(buffers)
-    of_parameters, of_buffers = zip(*weights.agreement.reach(_LEAVING, share=mine), strict=True)
+    of_parameters, of_buffers = zip(*sharded.comm.check_ranks(_LEAVING, share=mine), strict=True)
 
     conflict = None
     for name, sums in _by_name(of_parameters).items():
         differ = len(set(sums.values())) > 1
-        if differ or len(sums) < weights.transport.size:
-            weights.copy_from(min(sums), parameters[name].values())
+        if differ or len(sums) < sharded.comm.size:
+            sharded.comm.broadcast_tensor(parameters[name].values(), min(sums))
         if differ and conflict is None:
             conflict = RuntimeError(
                 f"Inside gathered(), {name_ranks(sums)} changed {name} in different ways. Make "
                 "the change on one rank only, or alike on all (with one seed, if it is random)."
             )
-    _spread_buffers(weights, buffers, _by_name(of_buffers))
+    _spread_buffers(sharded, buffers, _by_name(of_buffers))
     return conflict
 
 
 def _spread_buffers(
-    weights: Weights, buffers: Mapping[str, _Watched], edits: Mapping[str, Mapping[int, int]]
+    sharded: ShardedModel, buffers: Mapping[str, _Watched], edits: Mapping[str, Mapping[int, int]]
 ) -> None:
     """Buffers may differ by rank, as batch statistics do, and may change their shape."""
-    peers = weights.agreement.peers
+    channel = sharded.comm.channel
     sources = {
         name: min(sums)
         for name, sums in edits.items()
-        if len(set(sums.values())) == 1 and len(sums) < peers.size
+        if len(set(sums.values())) == 1 and len(sums) < channel.size
     }
     if sources:
-        mine = {name: buffers[name].values() for name in sources if sources[name] == peers.rank}
-        for theirs in peers.collect(mine, _LEAVING):
+        mine = {name: buffers[name].values() for name in sources if sources[name] == channel.rank}
+        for theirs in channel.collect(mine, _LEAVING):
             for name in theirs.keys() & buffers.keys() - mine.keys():
                 buffer = buffers[name].values()
                 with torch.inference_mode(buffer.is_inference()):

@@ -91,6 +91,37 @@ def join_adjacent(parts: Iterable[slice]) -> list[slice]:
     return joined
 
 
+def may_fly(sizes: Sequence[int], capacity: int) -> bool:
+    """Whether buckets of these sizes may be reduced at once.
+
+    One travels while backward fills the next. A second covers an uneven pace, unless a large
+    tensor has made them too big.
+    """
+    return len(sizes) < 2 or (len(sizes) == 2 and sum(sizes) <= 2 * capacity)
+
+
+def assign_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
+    """A rank for each tensor: largest first, to the least loaded. ``loads`` keeps the count."""
+    owners = [0] * len(sizes)
+    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+        owners[position] = loads.index(min(loads))
+        loads[owners[position]] += sizes[position]
+    return owners
+
+
+def to_mask(indices: Iterable[int]) -> int:
+    """A set of small numbers as the bits of one, which keeps a handshake short."""
+    return sum([1 << index for index in set(indices)])
+
+
+def from_masks(masks: Iterable[int]) -> list[int]:
+    """The numbers in any of the masks, in order."""
+    union = 0
+    for mask in set(masks):
+        union |= mask
+    return [index for index, bit in enumerate(reversed(f"{union:b}")) if bit == "1"]
+
+
 def _is_full(plan: Plan, item: Item, capacity: int) -> bool:
     # A few small tensors ride with a large one, and don't take a collective of their own.
     filled = plan.length * item.gradient_bytes

@@ -1,5 +1,6 @@
 """The bytes that a rank holds: counted from its tensors, or worked out from the layout."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,12 +11,48 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from distopt.precision.masters import master_dtype
-from distopt.zero.bucket import Bucket
-from distopt.zero.core import Core
-from distopt.zero.gradients.reducer import may_fly
-from distopt.zero.options import Options
-from distopt.zero.slots import ROOT_UNIT, Slot
-from distopt.zero.stepping.owners import OwnerStepper
+from distopt.zero.bucket import Bucket, State
+from distopt.zero.core import ZeroCore
+from distopt.zero.guards.checks import check_model
+from distopt.zero.layout import assign_owners, may_fly, overlap, shard_range
+from distopt.zero.params import (
+    ROOT_UNIT,
+    Options,
+    ParamInfo,
+    bucketed,
+    capacity_for,
+    collect_params,
+    is_number,
+    plan_for,
+)
+from distopt.zero.sparse import SparseBucket
+from distopt.zero.units import UnitChoice, find_units
+from distopt.zero.whole_tensors import WholeTensorStepper
+
+#: How many tensors of a parameter's size each optimizer keeps, with its default settings.
+STATE_TENSORS = {
+    "adamw": 2,
+    "adam": 2,
+    "sgd": 0,
+    "sgd-momentum": 1,
+    "lamb": 2,
+    "muon": 1,
+    "adafactor": 0,
+    "adadelta": 2,
+    "adagrad": 1,
+    "adamax": 2,
+    "amsgrad": 3,
+    "asgd": 1,
+    "nadam": 2,
+    "radam": 2,
+    "rmsprop": 1,
+    "rprop": 2,
+}
+_STEPPED_WHOLE = {"muon", "adafactor"}
+
+# A transformer's block holds about 12 square matrices, and its width is about 128 times its depth.
+_MATRICES_A_BLOCK, _WIDTH_A_BLOCK = 12, 128
+_LARGEST_COUNT = 10**15
 
 
 @dataclass(frozen=True)
@@ -24,7 +61,8 @@ class Memory:
 
     Attributes:
         weights: The model's parameters. At stage 3, this rank's shards of them.
-        gradients: Where gradients add up, in fp32 for a 16-bit model.
+        gradients: Where gradients add up, in fp32 for a 16-bit model. They count also while
+            ``zero_grad`` has freed them.
         optimizer: The optimizer's state, and the master weights if they are a separate copy.
         buffers: The model's own buffers, and room for what is held only for a moment: the buckets
             that are on their way, and at stage 3 the gathered units. Worked out from the layout.
@@ -46,8 +84,8 @@ class Memory:
     offloaded: int = 0
 
 
-class Outline(NamedTuple):
-    """A bucket, without its tensors. A table never travels whole, so its length is a shard's."""
+class _Extent(NamedTuple):
+    """A bucket, without its tensors. A sparse one never travels whole: it has a shard's length."""
 
     length: int
     dtype: torch.dtype
@@ -55,47 +93,53 @@ class Outline(NamedTuple):
     trainable: bool
 
 
-def measure(core: Core) -> Memory:
-    weights, buckets = core.weights, core.weights.buckets
-    held = sum((b.shard if b.full is None else b.full).nbytes for b in buckets)
-    loose = sum(slot.param.nbytes for slot in weights.slots if slot.bucket is None)
+def measure(core: ZeroCore) -> Memory:
+    sharded, buckets = core.sharded, core.sharded.buckets
+    held = sum(
+        (b.wait_weights() if b.state is State.REPLICATED else b.shard).nbytes for b in buckets
+    )
+    loose = sum(info.param.nbytes for info in sharded.infos if info.bucket is None)
     masters = sum(
         b.master.nbytes for b in buckets if b.master is not None and b.master is not b.shard
     )
     state = [leaf for each in core.optimizers for leaf in tree_leaves(list(each.state.values()))]
-    steppers = [each.stepper for each in core.wrapped if isinstance(each.stepper, OwnerStepper)]
-    return add_up(
+    steppers = [
+        each.stepper for each in core.wrapped if isinstance(each.stepper, WholeTensorStepper)
+    ]
+    return _add_up(
         weights=held + loose,
-        gradients=sum(each.nbytes for each in core.gradients.reducer.accumulators.values()),
+        gradients=sum(
+            b.grad_bytes if b.in_place else b.grad.nbytes for b in core.gradients.buckets
+        ),
         # Step counts are left out: there is one a tensor, mostly on the host.
         optimizer=masters + sum(t.nbytes for t in state if isinstance(t, Tensor) and t.dim()),
-        buffers=buffer_bytes(
+        buffers=_buffer_bytes(
             core.model,
-            list(map(_outline, buckets)),
-            [slot for stepper in steppers for slot in stepper.owned()],
-            weights.options,
-            weights.transport.size,
-            weights.capacity,
+            list(map(_extent, buckets)),
+            [info for stepper in steppers for info in stepper.owned()],
+            sharded.options,
+            sharded.comm.size,
+            sharded.capacity,
         ),
-        offload=weights.options.offload,
+        offload=sharded.options.offload,
     )
 
 
-def _outline(bucket: Bucket) -> Outline:
-    length = len(bucket.own) if bucket.row_length else bucket.length
-    return Outline(length, bucket.dtype, bucket.unit, bucket.master is not None)
+def _extent(bucket: Bucket) -> _Extent:
+    length = len(bucket.own) if isinstance(bucket, SparseBucket) else bucket.length
+    return _Extent(length, bucket.dtype, bucket.unit, bucket.master is not None)
 
 
-def add_up(*, weights: int, gradients: int, optimizer: int, buffers: int, offload: bool) -> Memory:
+def _add_up(*, weights: int, gradients: int, optimizer: int, buffers: int, offload: bool) -> Memory:
     if offload:
         return Memory(weights, 0, 0, buffers, weights + buffers, gradients + optimizer)
     return Memory(weights, gradients, optimizer, buffers, weights + gradients + optimizer + buffers)
 
 
-def buffer_bytes(
+def _buffer_bytes(
     model: nn.Module,
-    buckets: Sequence[Outline],
-    owned: Iterable[Slot],
+    buckets: Sequence[_Extent],
+    owned: Iterable[ParamInfo],
     options: Options,
     world_size: int,
     capacity: int,
@@ -116,5 +160,135 @@ def buffer_bytes(
         root = units.pop(ROOT_UNIT, 0)
         total += root + sum(size for _, size in units.most_common(2))
     if options.shards(world_size) > 1 and not options.offload:
-        total += 2 * sum(slot.numel * master_dtype(slot.dtype).itemsize for slot in owned)
+        total += 2 * sum(info.numel * master_dtype(info.dtype).itemsize for info in owned)
     return total + sum(each.numel() * each.itemsize for each in model.buffers())
+
+
+def estimate_memory(
+    model_or_count: nn.Module | int | float,
+    *,
+    world_size: int,
+    stage: int,
+    dtype: torch.dtype | None = None,
+    optimizer: str | None = "adamw",
+    reduce_dtype: torch.dtype | None = None,
+    offload: bool = False,
+    units: UnitChoice | None = None,
+    bucket_mb: float | None = None,
+) -> Memory:
+    """What :meth:`ZeroOptimizer.memory` would return on rank 0 after a step.
+
+    Nothing is allocated, and no process group is needed. Activations are not counted.
+
+    Args:
+        model_or_count: A model, which may be on the meta device, or a number of fp32 parameters.
+            A number stands for a transformer of the usual proportions, which only matters for
+            ``buffers``.
+        world_size: The number of ranks.
+        stage: From 0 to 3.
+        dtype: As for :class:`ZeroOptimizer`, and so are ``reduce_dtype``, ``offload``, ``units``
+            and ``bucket_mb``.
+        optimizer: The name of a class in ``torch.optim``, ``"lamb"``, ``"sgd-momentum"`` or
+            ``"amsgrad"``.
+            It is taken to step every trainable parameter. None for a frozen model.
+
+    Example:
+        >>> import torch, distopt
+        >>> memory = distopt.estimate_memory(7.5e9, world_size=64, stage=3, dtype=torch.bfloat16)
+        >>> round((memory.total - memory.buffers) / 1e9, 2)
+        1.88
+    """
+    options = Options(stage, dtype, reduce_dtype, offload, bucket_mb)
+    if type(world_size) is not int or world_size < 1:
+        raise ValueError(f"world_size is {world_size!r}. Pass a number of ranks, 1 or more.")
+    name = optimizer.lower() if isinstance(optimizer, str) else optimizer
+    if name is not None and not (isinstance(name, str) and name in STATE_TENSORS):
+        raise ValueError(f"optimizer is {name!r:.80}. Pass one of {', '.join(STATE_TENSORS)}.")
+    model = (
+        model_or_count if isinstance(model_or_count, nn.Module) else _transformer_of(model_or_count)
+    )
+    check_model(model)
+
+    infos = collect_params(
+        model,
+        dtype=dtype,
+        devices={id(param): torch.device("meta") for param in model.parameters()},
+        units=find_units(model, units).of_parameter if stage == 3 else None,
+    )
+    if name is None:
+        for info in infos:
+            info.param = nn.Parameter(torch.empty(0, device="meta"), requires_grad=False)
+    return _estimate(model, infos, options, world_size, name or "sgd")
+
+
+def _estimate(
+    model: nn.Module, infos: list[ParamInfo], options: Options, world_size: int, optimizer: str
+) -> Memory:
+    members, shards = bucketed(infos, options), options.shards(world_size)
+    weights = sum(info.numel * info.dtype.itemsize for info in set(infos) - set(members))
+    gradients = state = 0
+    extents = []
+    capacity = capacity_for(members or infos, options)
+    for plan in plan_for(members, world_size, capacity):
+        first = members[min(plan.offsets)]
+        trainable, own = first.param.requires_grad, shard_range(plan.length, shards, 0)
+        width, master_width = first.dtype.itemsize, master_dtype(first.dtype).itemsize
+        is_sparse = bool(first.trained_row_length())
+        extents.append(
+            _Extent(len(own) if is_sparse else plan.length, first.dtype, first.unit, trainable)
+        )
+        master_is_shard = trainable and options.stage == 3 and not options.offload
+        kept = len(own) if options.stage == 3 else plan.length
+        weights += kept * (master_width if master_is_shard else width)
+        if not trainable:
+            continue
+        in_place = options.reduces_in_place(world_size) and not is_sparse
+        gradients += (plan.length if in_place else len(own)) * master_width
+        if options.offload or (width != master_width and not master_is_shard):
+            state += len(own) * master_width
+        if optimizer not in _STEPPED_WHOLE:
+            for position, offset in plan.offsets.items():
+                piece = overlap(range(offset, offset + members[position].numel), own, origin=0)
+                state += STATE_TENSORS[optimizer] * (piece.stop - piece.start) * master_width
+
+    owned = []
+    if optimizer in _STEPPED_WHOLE:
+        trained = [info for info in infos if info.param.requires_grad]
+        owners = assign_owners([info.numel for info in trained], [0] * shards)
+        owned = [info for info, owner in zip(trained, owners, strict=True) if owner == 0]
+        state += sum(_whole_state(s, optimizer) * master_dtype(s.dtype).itemsize for s in owned)
+    return _add_up(
+        weights=weights,
+        gradients=gradients,
+        optimizer=state,
+        buffers=_buffer_bytes(model, extents, owned, options, world_size, capacity),
+        offload=options.offload,
+    )
+
+
+def _whole_state(info: ParamInfo, optimizer: str) -> int:
+    """In elements. Adafactor keeps a matrix's row and column means."""
+    if optimizer == "adafactor" and len(info.shape) > 1:
+        return math.prod(info.shape[:-2]) * (info.shape[-2] + info.shape[-1])
+    return info.numel
+
+
+def _transformer_of(count: float) -> nn.Module:
+    if not (is_number(count) and 1 <= count <= _LARGEST_COUNT and count % 1 == 0):
+        raise ValueError(
+            f"Can't estimate for {count!r:.80}. Pass a model, or a whole number of parameters "
+            f"from 1 to {_LARGEST_COUNT:.0e}."
+        )
+    depth = max(round((count / (_MATRICES_A_BLOCK * _WIDTH_A_BLOCK**2)) ** (1 / 3)), 1)
+    width = math.isqrt(int(count) // (depth * _MATRICES_A_BLOCK))
+
+    def holder(*shapes: tuple[int, ...]) -> nn.Module:
+        module = nn.Identity()
+        for number, shape in enumerate(shapes):
+            module.register_parameter(f"p{number}", nn.Parameter(torch.empty(shape, device="meta")))
+        return module
+
+    model = holder((int(count) - depth * _MATRICES_A_BLOCK * width**2,))
+    blocks = (holder(*[(width, width)] * _MATRICES_A_BLOCK) for _ in range(depth))
+    model.add_module("blocks", nn.ModuleList(blocks))
+    return model

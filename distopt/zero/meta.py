@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor, nn
 
-from distopt.zero.slots import Slot, dense_strides
+from distopt.zero.params import ParamInfo, dense_strides
 
 Init = Callable[[nn.Module], object]
 
@@ -31,7 +31,7 @@ class Filler:
     def __init__(
         self,
         model: nn.Module,
-        slots: Sequence[Slot],
+        infos: Sequence[ParamInfo],
         init: Init | None,
         device: torch.device,
         *,
@@ -42,12 +42,12 @@ class Filler:
         self._on_meta = {m for m in self._names if any(t.is_meta for t in _own(m).values())}
         self._unchecked: list[tuple[nn.Module, str]] = []
         self._modules = list(dict.fromkeys(_children_first(model)))
-        self._slots = {id(slot.param): slot for slot in slots}
+        self._infos = {id(info.param): info for info in infos}
 
         last_holder = {}
         for position, module in enumerate(self._modules):
             for param in module.parameters(recurse=False):
-                last_holder[self._slots[id(param)].unit] = position
+                last_holder[self._infos[id(param)].unit] = position
         self._last_holder = last_holder
         self._done = 0
         self._undo = ExitStack()
@@ -67,8 +67,8 @@ class Filler:
 
         waiting, self._unchecked = self._unchecked, []
         for module, name in waiting:
-            slot = self._slots.get(id(getattr(module, name)))
-            if is_last or (slot is not None and slot.unit == unit):
+            info = self._infos.get(id(getattr(module, name)))
+            if is_last or (info is not None and info.unit == unit):
                 self._check_filled(module, name)
             else:
                 self._unchecked.append((module, name))

@@ -1,8 +1,9 @@
-"""``ZeroOptimizer``: the public face of the core."""
+"""``ZeroOptimizer``: the public class, and its step from top to bottom."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,25 +11,25 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distopt.comm.transport import Traffic
-from distopt.precision.norms import clip_factor
+from distopt.comm.communicator import Communicator, Traffic
+from distopt.comm.spans import span
+from distopt.precision.norms import clip_factor, join_norms, total_norm
 from distopt.precision.scalers import LossScaler
-from distopt.zero import saving
-from distopt.zero.checks import check_step_settings
-from distopt.zero.claims import SETTINGS
+from distopt.zero import state_dict as state_dicts
 from distopt.zero.core import release
-from distopt.zero.front import Front
 from distopt.zero.gathered import gathered
-from distopt.zero.loss import backpropagate
+from distopt.zero.guards.checks import SETTINGS, check_step_settings
 from distopt.zero.memory import Memory, measure
 from distopt.zero.meta import Init
-from distopt.zero.options import Options
-from distopt.zero.stage3.units import UnitChoice
-from distopt.zero.step import apply_gradients, gradient_norm, multiply, weight_norm
-from distopt.zero.wrapping import Arguments, move_buffers, wrap
+from distopt.zero.params import Options, ParamInfo
+from distopt.zero.setup import Arguments, move_buffers, wrap
+from distopt.zero.units import UnitChoice
+from distopt.zero.wrapper import Wrapper
+
+_MODEL_PARALLEL = "a norm over the model-parallel group"
 
 
-class ZeroOptimizer(Front):
+class ZeroOptimizer(Wrapper):
     """Data-parallel training of ``model`` by any optimizer, with its memory spread over the ranks.
 
     The ranks compute what one process computes for the mean of their losses. They start from
@@ -106,11 +107,12 @@ class ZeroOptimizer(Front):
         self.overflow = False
         # The last step's gradient norm, with the number of backward calls before it.
         self._last_norm: tuple[int, Tensor] | None = None
+        self._model_parallel: tuple[Communicator, Callable[[Tensor], bool]] | None = None
 
     @property
     def loss_scaler(self) -> LossScaler | None:
         """The scaler that was passed in. Its ``loss_scale`` is the current scale."""
-        return self._core.weighting.scaler
+        return self._core.gradients.scaler
 
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -119,28 +121,28 @@ class ZeroOptimizer(Front):
             core, scaler, max_norm = self._core, self.loss_scaler, self.max_grad_norm
             check_step_settings(max_norm, scaler)
             settings = {"max_grad_norm": max_norm, "loss_scaler": repr(scaler)}
-            core.meet(
-                "step()", {SETTINGS: settings}, error=core.objection_inside_gathered("step()")
-            )
-            if (objection := core.weighting.objection_to_step()) is not None:
-                raise objection
+            error = core.objection_inside_gathered("step()")
+            core.sync_state("step()", {SETTINGS: settings}, error=error)
+            core.gradients.check_scale()
             self._last_norm = factor = None
             if scaler is not None or max_norm is not None:
-                norm = gradient_norm(core, 2)
-                self._last_norm = core.schedule.backwards, norm
+                norm = self._grad_norm(2)
+                self._last_norm = self._backwards, norm
                 if scaler is not None:
+                    # The one place where the host waits for the device.
                     self.overflow = not math.isfinite(norm)
                     scaler.update_scale(self.overflow)
                 if max_norm is not None:
                     factor = clip_factor(norm, max_norm)
             if not self.overflow:
-                apply_gradients(core, factor)
+                self._update(factor)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients of the optimizer's parameters. ``model.zero_grad()`` works too."""
         self._core.check_in_use()
         super().zero_grad(set_to_none)
+        self._core.proxies.free_cleared()
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None) -> None:
         """``loss.backward()``, with the loss scale, and for batches of different sizes.
@@ -151,7 +153,7 @@ class ZeroOptimizer(Front):
                 mean over all ranks and all calls since it was cleared. A rank that is out of data
                 runs any batch with ``weight=0``.
         """
-        backpropagate(self._core, loss, weight)
+        self._backward(loss, weight)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -160,22 +162,22 @@ class ZeroOptimizer(Front):
         Stages 2 and 3 have no room for full gradients, so there it changes nothing.
         """
         self._core.check_in_use()
-        schedule = self._core.schedule
-        before = schedule.syncing
-        schedule.syncing = self._core.weights.options.stage >= 2
+        hooks = self._core.hooks
+        before = hooks.syncing
+        hooks.syncing = self._core.sharded.options.stage >= 2
         try:
             yield
         finally:
-            schedule.syncing = before
+            hooks.syncing = before
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float | str = 2) -> Tensor:
         """Clip as ``torch.nn.utils.clip_grad_norm_`` does, and return the norm before that."""
         max_norm, order = float(max_norm), float(norm_type)
         error = None if max_norm >= 0 else ValueError(f"max_norm is {max_norm}. Pass 0 or more.")
         settings = {"max_norm": max_norm, "norm_type": order}
-        self._core.meet("optimizer.clip_grad_norm_()", {SETTINGS: settings}, error=error)
-        norm = gradient_norm(self._core, order)
-        multiply(self._core, clip_factor(norm, max_norm))
+        self._core.sync_state("optimizer.clip_grad_norm_()", {SETTINGS: settings}, error=error)
+        norm = self._grad_norm(order)
+        self._core.gradients.multiply(self._stepped(), clip_factor(norm, max_norm))
         return norm
 
     def grad_norm(self) -> Tensor:
@@ -185,15 +187,16 @@ class ZeroOptimizer(Front):
         then until the next backward this returns that norm, and one rank may ask alone.
         """
         self._core.check_in_use()
-        if self._last_norm is not None and self._last_norm[0] == self._core.schedule.backwards:
+        if self._last_norm is not None and self._last_norm[0] == self._backwards:
             return self._last_norm[1].clone()
-        self._core.meet("grad_norm()")
-        return gradient_norm(self._core, 2)
+        self._core.sync_state("grad_norm()")
+        return self._grad_norm(2)
 
     def weight_norm(self) -> Tensor:
         """The 2-norm of the optimizer's parameters, from the masters where there are some."""
-        self._core.meet("weight_norm()")
-        return weight_norm(self._core)
+        self._core.sync_state("weight_norm()")
+        infos = [info for info in self._core.sharded.infos if info.in_optimizer]
+        return self._norm(infos, 2, self._weight_pieces)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group of the model's parameters. Around a list, call this on one of its members."""
@@ -202,6 +205,7 @@ class ZeroOptimizer(Front):
                 f"This ZeroOptimizer wraps {len(self._optimizers)} optimizers. Call "
                 "add_param_group on the one that is to step the new group."
             )
+        self._core.check_in_use()
         self._core.add_group(self._optimizers[0], param_group)
 
     def state_dict(self, *, to: int | None = None) -> dict[str, Any]:
@@ -212,16 +216,14 @@ class ZeroOptimizer(Front):
         Args:
             to: Build it on this rank of the group only. The others get an empty dict.
         """
-        return self._saved_with_hooks(lambda: saving.save(self._core, self.loss_scaler, to))
+        return self._saved_with_hooks(lambda: state_dicts.save(self._core, to))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a plain optimizer's state, or that of any stage and world size.
 
         Every rank passes the same dict. If it holds masters, they also set the weights.
         """
-        self._load_with_hooks(
-            state_dict, lambda saved: saving.load(self._core, self.loss_scaler, saved)
-        )
+        self._load_with_hooks(state_dict, lambda saved: state_dicts.load(self._core, saved))
 
     def gathered(self, *modules: nn.Module) -> AbstractContextManager[None]:
         """A block in which these modules, or the whole model, have their full weights.
@@ -250,9 +252,9 @@ class ZeroOptimizer(Front):
         """
         core = self._core
         target = None if device is None else torch.empty(0, device=device).device
-        core.meet("unwrap()", error=core.objection_inside_gathered("unwrap()"))
+        core.sync_state("unwrap()", error=core.objection_inside_gathered("unwrap()"))
         core.retire("This ZeroOptimizer has been unwrapped. Wrap the model again to train on.")
-        release(core.weights, core.lender, target)
+        release(core.sharded, core.stage3, target)
         if target is not None:
             move_buffers(core.model, target)
         return core.model
@@ -264,7 +266,90 @@ class ZeroOptimizer(Front):
 
     def traffic(self) -> Traffic:
         """The bytes that this rank has sent since wrapping."""
-        return self._core.weights.transport.traffic()
+        return self._core.comm.traffic()
+
+    @property
+    def _backwards(self) -> int:
+        """How many backward passes have reached the model."""
+        return self._core.hooks.backwards
+
+    def _backward(self, loss: Tensor, weight: Any, *, retain_graph: bool = False) -> None:
+        self._core.check_in_use()
+        self._core.hooks.backward(loss, weight, retain_graph=retain_graph)
+
+    def _update(self, factor: Tensor | None) -> None:
+        """Step on the gradients times ``factor``. Collective."""
+        gradients, update = self._core.gradients, self._core.update()
+        if factor is not None and not update.takes_factor:
+            gradients.multiply(self._stepped(), factor)
+            factor = None
+        gradients.in_step = True
+        try:
+            update.run(factor)
+        finally:
+            gradients.in_step = False
+            gradients.norms.clear()
+        if factor is not None:
+            gradients.multiply_later(self._stepped(), factor)
+
+    def _stepped(self) -> list[ParamInfo]:
+        live = self._core.gradients.live
+        return [info for info in self._core.sharded.infos if info.in_optimizer and info in live]
+
+    def _grad_norm(self, order: float) -> Tensor:
+        # Only our kernels sum in float64. torch's lose digits as a tensor grows.
+        fused = order == 2 and all(each.is_fused() for each in self._core.wrapped)
+        pieces = partial(self._core.gradients.pieces, joined=fused)
+        return self._norm(self._stepped(), order, pieces, fused=fused)
+
+    def _weight_pieces(self, infos: Sequence[ParamInfo]) -> list[Tensor]:
+        sharded = self._core.sharded
+        for bucket in sharded.buckets:
+            bucket.read_master()
+        pieces = [sharded.bucket_of(i).master_piece(i) for i in infos if i.bucket is not None]
+        # Every rank has all of a parameter that is in no bucket, so only one counts it.
+        if sharded.comm.rank % sharded.shards == 0:
+            pieces += [info.param.detach() for info in infos if info.bucket is None]
+        return [piece for piece in pieces if piece.is_floating_point() or piece.is_complex()]
+
+    def _norm(
+        self,
+        infos: Sequence[ParamInfo],
+        order: float,
+        pieces_of: Callable[[Sequence[ParamInfo]], list[Tensor]],
+        *,
+        fused: bool = False,
+    ) -> Tensor:
+        """The norm of all ranks' pieces as one vector. Collective."""
+        sharded = self._core.sharded
+
+        def over_shards(chosen: Sequence[ParamInfo]) -> Tensor:
+            with span("norm"):
+                mine = total_norm(pieces_of(chosen), order, sharded.device, fused=fused)
+            return join_norms(sharded.stack(mine.reshape(1)), order)
+
+        if self._model_parallel is None:
+            norm = over_shards(infos)
+        else:
+            comm, is_copy = self._model_parallel
+            norm = over_shards([info for info in infos if not is_copy(info.param)])
+            if copies := [info for info in infos if is_copy(info.param)]:
+                # A copy adds nothing to the norm, but its overflow must stop the step everywhere.
+                norm = norm + 0 * over_shards(copies)
+            comm.check_ranks(_MODEL_PARALLEL)
+            norm = join_norms(comm.stack(norm), order)
+        is_double = {info.dtype for info in sharded.infos} & {torch.float64, torch.complex128}
+        return norm[0] if is_double else norm[0].float()
+
+    def _join_model_parallel(
+        self, group: "dist.ProcessGroup", is_copy: Callable[[Tensor], bool]
+    ) -> None:
+        """From now on, norms and overflows are those of a model that ``group`` holds in parts.
+
+        Args:
+            is_copy: Whether another rank of the group holds the same parameter, and counts it.
+        """
+        self._model_parallel = Communicator(group, _MODEL_PARALLEL), is_copy
 
 
 def _plain_optimizers(given: Any) -> list[Optimizer]:

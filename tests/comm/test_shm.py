@@ -18,14 +18,15 @@ import torch
 import torch.distributed as dist
 
 import distopt
-from distopt.comm import links, ring
-from distopt.comm.choice import TRANSPORTS
-from distopt.comm.gloo import GlooTransport
-from distopt.comm.peers import connect
-from distopt.comm.shm import ShmTransport
+from distopt.comm import links
+from distopt.comm.communicator import Communicator
+from distopt.comm.cpu import ring
+from distopt.comm.cpu.gloo import GlooTransport
+from distopt.comm.cpu.shm import ShmTransport
 from tests.ranks import Cases, environment
 from tests.zero.support import assert_same, both
 
+CPU = torch.device("cpu")
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere gloo takes its place"),
     pytest.mark.slow,
@@ -35,7 +36,10 @@ case = Cases(3)
 
 def build(group=None):
     group = group or dist.group.WORLD
-    return TRANSPORTS["shm"](connect(group, "a test"), group)
+    comm = Communicator(group, "a test")
+    with environment(DISTOPT_TRANSPORT="shm"):
+        comm.transport(CPU)
+    return comm
 
 
 def numbers(rank, count):
@@ -53,37 +57,37 @@ def segments():
     return found
 
 
-def start_one(transport, kind, part):
+def start_one(comm, kind, part):
     """A collective with ``part`` elements a rank: its handle, its result, and the right result."""
-    rank, inputs = transport.rank, [numbers(each, 3 * part) for each in range(3)]
+    rank, inputs = comm.rank, [numbers(each, 3 * part) for each in range(3)]
     mine, table = inputs[rank].clone(), torch.stack(inputs).view(3, 3, part)
     if kind == "reduce":
-        return transport.reduce(mine), transport.own_part(mine), table[:, rank].sum(0)
+        return comm.reduce_scatter(mine), comm.own_part(mine), table[:, rank].sum(0)
     if kind == "all_reduce":
-        return transport.all_reduce(mine[1:]), mine[1:], sum(inputs)[1:]
+        return comm.all_reduce(mine[1:]), mine[1:], sum(inputs)[1:]
     if kind == "gather":
-        return transport.gather(mine, "other"), mine, table.diagonal().T.flatten()
+        return comm.all_gather(mine, "other"), mine, table.diagonal().T.flatten()
     if kind == "broadcast":
-        return transport.broadcast(mine, 1), mine, inputs[1]
+        return comm.broadcast(mine, 1), mine, inputs[1]
     # Only ranks 0 and 2 have anything for each other.
     counts = [2 * part if {rank, other} == {0, 2} else 0 for other in range(3)]
     incoming = torch.empty(sum(counts))
-    handle = transport.all_to_all(mine[: sum(counts)], counts, incoming, counts, "other")
+    handle = comm.all_to_all(mine[: sum(counts)], counts, incoming, counts, "other")
     return handle, incoming, inputs[2 - rank][: sum(counts)]
 
 
 @case()
 def test_many_collectives_of_any_size_pass_through_one_bounded_ring():
-    transport, draw, pace = build(), random.Random(0), random.Random(distopt.rank())
+    comm, draw, pace = build(), random.Random(0), random.Random(distopt.rank())
     before = segments()
-    assert isinstance(transport, ShmTransport)
+    assert isinstance(comm.transport(CPU), ShmTransport)
     assert set(before.values()) == {ring.SEGMENT_BYTES}
     kinds = ["reduce", "all_reduce", "gather", "broadcast", "all_to_all"]
     parts = [1, 1000, ring.SLOT_BYTES // 8, ring.SLOT_BYTES // 4 + 1, ring.SEGMENT_BYTES // 4 + 5]
     plan = [(kind, part) for kind in kinds for part in parts]
     started = []
     for kind, part in draw.sample(plan, len(plan)):
-        started.append(start_one(transport, kind, part))
+        started.append(start_one(comm, kind, part))
         # Each rank waits at moments of its own, and in an order of its own.
         while started and pace.random() < 0.4:
             handle, result, expected = started.pop(pace.randrange(len(started)))
@@ -126,7 +130,7 @@ def test_all_ranks_fall_back_to_gloo_when_one_has_no_room(forced, rank):
         warnings.simplefilter("always")
         with no_room_on(rank):
             zero, plain = both(stage=2, process_group=group)
-        assert type(build(group)) is GlooTransport
+        assert type(Communicator(group, "a test").transport(CPU)) is GlooTransport
     assert any("but gloo is used" in str(each.message) for each in caught) == bool(forced)
     assert segments().keys() <= before.keys()
     zero.train()
@@ -174,18 +178,18 @@ def test_a_caller_that_is_no_rank_is_ignored():
 
 
 def collective_alone(other):
-    transport, full = build(), torch.ones(ring.SEGMENT_BYTES)
+    comm, full = build(), torch.ones(ring.SEGMENT_BYTES)
     if distopt.rank() == 1:
         if other == "meets":
             with pytest.raises(RuntimeError, match="lost its connection"):
-                connect(dist.group.WORLD, "a test").exchange(b"", "a test")
+                Communicator(dist.group.WORLD, "a test").channel.exchange(b"", "a test")
         return None if other == "returns" else dist.barrier()
     with environment(DISTOPT_TIMEOUT=1 if other == "waits" else 600):
         with warnings.catch_warnings(record=True) as caught, pytest.raises(RuntimeError) as error:
-            transport.gather(full, "other").wait()
+            comm.all_gather(full, "other").wait()
         assert ["for rank 1" in str(each.message) for each in caught] == [True] * (other == "waits")
         with pytest.raises(RuntimeError, match="lost contact earlier"):
-            transport.gather(full, "other")
+            comm.all_gather(full, "other")
     if other != "returns":
         dist.barrier()
     return str(error.value)
@@ -205,10 +209,10 @@ def test_a_collective_that_another_rank_leaves_out_raises(other, message):
 
 
 def die_in_a_collective(folder):
-    transport = build()
+    comm = build()
     (folder / str(distopt.rank())).write_text(" ".join(segments()))
     dist.barrier()
-    transport.gather(torch.ones(1000), "other")
+    comm.all_gather(torch.ones(1000), "other")
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -3,8 +3,7 @@ import torch
 import torch.distributed as dist
 
 import distopt
-from distopt.comm.choice import TRANSPORTS, choose_transport
-from distopt.comm.peers import connect
+from distopt.comm.communicator import Communicator
 from distopt.comm.sparse import sum_rows
 from tests import transports
 from tests.ranks import Cases
@@ -75,9 +74,9 @@ def test_a_subgroup_averages_by_itself():
 def test_only_the_rows_are_sent():
     tensors = [drawn(rank, 10 * rank, (10**6, 16)).coalesce() for rank in range(3)]
     counts, group = [len(tensor.values()) for tensor in tensors], dist.group.WORLD
-    transport = TRANSPORTS[choose_transport(group, [distopt.device()])](connect(group, ""), group)
-    sum_rows(transport, tensors[distopt.rank()], counts)
-    assert transport.traffic().gradients == 2 * counts[distopt.rank()] * (8 + 16 * 4)
+    comm = Communicator(group, "a test")
+    sum_rows(comm, tensors[distopt.rank()], counts)
+    assert comm.traffic().gradients == 2 * counts[distopt.rank()] * (8 + 16 * 4)
 
 
 @case()

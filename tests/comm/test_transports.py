@@ -5,9 +5,8 @@ import torch
 import torch.distributed as dist
 
 import distopt
-from distopt.comm.agreement import Agreement
-from distopt.comm.choice import TRANSPORTS, choose_transport
-from distopt.comm.peers import connect
+from distopt.comm.choice import choose_transport
+from distopt.comm.communicator import Communicator
 from tests import transports
 from tests.ranks import Cases
 
@@ -15,8 +14,9 @@ case = Cases(3)
 
 
 def build():
-    group = dist.group.WORLD
-    return TRANSPORTS[choose_transport(group, [distopt.device()])](connect(group, "a test"), group)
+    comm = Communicator(dist.group.WORLD, "a test")
+    comm.transport(distopt.device())
+    return comm
 
 
 def numbers(rank, dtype=torch.float32):
@@ -27,24 +27,26 @@ def numbers(rank, dtype=torch.float32):
 def test_the_collectives(name, dtype):
     rank, by_rank = distopt.rank(), [numbers(each, dtype) for each in range(3)]
     with transports.using(name):
-        transport = build()
+        comm = build()
         gathered, broadcast = numbers(rank, dtype), numbers(rank, dtype)
         # Rank r sends r + d elements to rank d.
         counts = [rank + other for other in range(3)]
         incoming = torch.empty_like(gathered[: sum(counts)])
         outgoing = numbers(rank, dtype)[: sum(counts)]
         handles = [
-            transport.gather(gathered, "other"),
-            transport.broadcast(broadcast, 2),
-            transport.all_to_all(outgoing, counts, incoming, counts, "other"),
+            comm.all_gather(gathered, "other"),
+            comm.broadcast(broadcast, 2),
+            comm.all_to_all(outgoing, counts, incoming, counts, "other"),
         ]
         reduced, summed = numbers(rank, dtype), numbers(rank, dtype)
         shard, terms = torch.empty_like(reduced[:8]), numbers(rank, dtype)
         if dtype != torch.int16:
             handles += [
-                transport.reduce(reduced),
-                transport.all_reduce(summed),
-                transport.reduce_into(shard, lambda at, part: part.copy_(terms[at:][: len(part)])),
+                comm.reduce_scatter(reduced),
+                comm.all_reduce(summed),
+                comm.reduce_scatter_into(
+                    shard, lambda at, part: part.copy_(terms[at:][: len(part)])
+                ),
             ]
         for handle in handles * 2:
             handle.wait()
@@ -56,38 +58,40 @@ def test_the_collectives(name, dtype):
     if dtype != torch.int16:
         assert torch.equal(summed, sum(by_rank))
         assert torch.equal(reduced.view(3, -1)[rank], summed.view(3, -1)[rank])
-        assert torch.equal(shard, summed.view(3, -1)[rank])
+        # These sums divide by 3.
+        assert torch.equal(shard, (sum(by_rank) / 3).view(3, -1)[rank])
 
 
 @case()
 def test_the_strict_transport_catches_an_early_read_and_an_early_write():
     with transports.using("strict"):
-        transport, full = build(), numbers(0)
-    handle = transport.gather(full, "other")
+        comm, full = build(), numbers(0)
+    handle = comm.all_gather(full, "other")
     assert full.isnan().sum() == 16
-    transport.own_part(full).add_(1)
+    comm.own_part(full).add_(1)
     with pytest.raises(AssertionError, match="changed before wait"):
         handle.wait()
 
 
 @case(size=[0, 1000, 100_000])
 def test_a_record_carries_messages_of_any_length(size):
-    agreement = Agreement(connect(dist.group.WORLD, "a test"))
-    shares = agreement.reach("a test", share="x" * size * distopt.rank())
+    shares = build().check_ranks("a test", share="x" * size * distopt.rank())
     assert shares == ["x" * size * rank for rank in range(3)]
 
 
 @pytest.mark.parametrize(
-    ("backends", "devices", "expected"),
+    ("backends", "device", "forced", "expected"),
     [
-        ("cpu:gloo,cuda:nccl", ["cuda:1"], "native"),
-        ("cuda:nccl", ["cuda:0"], "native"),
-        ("cpu:gloo,cuda:nccl", ["cpu"], "shm"),
-        ("cpu:gloo,cuda:gloo", ["cuda:0"], "gloo"),
-        ("cuda:nccl", ["cpu", "cuda:0"], "gloo"),
+        ("cpu:gloo,cuda:nccl", "cuda:1", "", "native"),
+        ("cuda:nccl", "cuda:0", "", "native"),
+        ("cpu:gloo,cuda:nccl", "cpu", "", "shm"),
+        ("cpu:gloo,cuda:gloo", "cuda:0", "", "gloo"),
+        ("cuda:nccl", "cpu", "", "shm"),
+        ("cuda:nccl", "cpu", "native", "shm"),
+        ("cuda:nccl", "cuda:0", "gloo", "gloo"),
     ],
 )
-def test_the_choice_of_transport(backends, devices, expected, monkeypatch):
-    monkeypatch.delenv("DISTOPT_TRANSPORT", raising=False)
+def test_the_choice_of_transport(backends, device, forced, expected, monkeypatch):
+    monkeypatch.setenv("DISTOPT_TRANSPORT", forced)
     monkeypatch.setattr(dist, "get_backend_config", lambda group: backends)
-    assert choose_transport(object(), map(torch.device, devices)) == expected
+    assert choose_transport(object(), torch.device(device)) == expected

@@ -49,14 +49,14 @@ def test_accumulation_and_clipping_match_one_process(stage, offload):
     assert (engine.micro_steps, engine.global_steps, engine.global_samples) == (6, 2, 60)
     assert engine.get_batch_info() == (30, 5, 3)
     assert engine.zero_optimization_stage() == stage
-    assert engine.optimizer._core.weights.options.offload == (offload == "cpu")
+    assert engine.optimizer._core.sharded.options.offload == (offload == "cpu")
 
 
 @case()
 def test_the_bucket_size_is_a_limit():
     def buckets(size):
         engine = engine_for(stage=2, zero_optimization={"reduce_bucket_size": size})
-        return [bucket.length for bucket in engine.optimizer._core.weights.buckets]
+        return [bucket.length for bucket in engine.optimizer._core.sharded.buckets]
 
     assert max(buckets(100)) <= 104 < max(buckets(5e8))
     assert buckets(5e8) == buckets("auto")

@@ -66,7 +66,7 @@ def hooked(name, group=None, dtype=torch.float32, **options):
 @contextmanager
 def small_pieces():
     """A new group, on which the buckets travel in pieces of 100 elements a rank."""
-    with mock.patch("distopt.hooks.relay._PIECE_SHARD", 100):
+    with mock.patch("distopt.hooks.overlap._PIECE_SHARD", 100):
         yield dist.new_group()
 
 

@@ -13,7 +13,7 @@ import distopt
 from distopt.optim.kernels import choice, foreach, loop
 from distopt.optim.kernels.fused import FusedKernels
 from distopt.optim.kernels.layout import columns_of
-from distopt.optim.shard import ShardTerms
+from distopt.optim.shard import FusedStepArgs
 from tests.optim.support import (
     assert_matches,
     build,
@@ -93,7 +93,7 @@ def test_the_mixed_precision_form_has_a_check_of_its_own(ignored, install):
     with warnings.catch_warnings(action="error"):
         optimizer = train("adam", params)
     copy = params[0].bfloat16()
-    optimizer._terms = ShardTerms({id(params[0]): copy}, torch.tensor(0.5))
+    optimizer._fused_args = FusedStepArgs({id(params[0]): copy}, torch.tensor(0.5))
     with pytest.warns(RuntimeWarning, match="failed its check"):
         optimizer.step()
     assert torch.equal(copy, params[0].bfloat16())

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from distopt.optim.kernels.chunks import chunk_length
-from distopt.optim.shard import ShardTerms
+from distopt.optim.shard import FusedStepArgs
 from tests.optim.support import build, each_optimizer, no_fallback
 
 pytestmark = no_fallback
@@ -44,7 +44,7 @@ def peak_of(case, path, form, shapes, device):
     optimizer = build(case, path, params)
     if form == "masters":
         copies = {id(param): param.bfloat16() for param in params}
-        optimizer._terms = ShardTerms(copies, torch.tensor(0.5))
+        optimizer._fused_args = FusedStepArgs(copies, torch.tensor(0.5))
     # Each kernel checks itself at first use, and SGD's second step has another than its first.
     for _ in range(2):
         optimizer.step()

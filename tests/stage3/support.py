@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import distopt
-from distopt.zero.weights import Weights
+from distopt.zero.bucket import Bucket
 from tests.ranks import Cases
 from tests.zero.support import WIDTH, assert_close
 
@@ -90,12 +90,12 @@ class LiveBytes(TorchDispatchMode):
 @contextlib.contextmanager
 def noting_gathers(events):
     """Appends the module of each bucket's first parameter, as the bucket's gather starts."""
-    gather = Weights.gather
+    gather = Bucket.all_gather
 
-    def noting(self, bucket, *arguments):
-        events.append("gather " + min(slot.name for slot in bucket.slots).rpartition(".")[0])
-        return gather(self, bucket, *arguments)
+    def noting(bucket, *arguments):
+        events.append("gather " + min(info.name for info in bucket.infos).rpartition(".")[0])
+        return gather(bucket, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Weights, "gather", noting)
+        patch.setattr(Bucket, "all_gather", noting)
         yield

@@ -1,4 +1,4 @@
-"""``torch.compile``, with a backend that needs no C++ compiler."""
+"""``torch.compile``: with Inductor once, and else with a backend that is quick."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import distopt
 from tests.ranks import Cases
 from tests.stage3.support import LiveBytes, Stack, rows, whole
-from tests.zero.support import STAGES, assert_close, assert_same, batch, both, sgd
+from tests.zero.support import STAGES, Net, assert_close, assert_same, batch, both, sgd
 
 pytestmark = pytest.mark.slow
 case = Cases(2)
@@ -105,6 +105,25 @@ def test_one_graph_works_or_the_error_says_what_does(way, stage):
         plain.train()
         zero.model = getattr(zero.model, "_orig_mod", zero.model)
         assert_same(zero, plain)
+
+
+@case(stage=[2, 3])
+def test_inductor_compiles_the_blocks_once_and_without_a_break(stage):
+    def build():
+        model = Net()
+        model.requires_grad_(True)  # or one block would need a graph of its own
+        return model
+
+    zero, plain = both(build, stage=stage)
+    torch.compiler.reset()
+    counters = torch._dynamo.utils.counters
+    counters.clear()
+    blocks_in_place(zero.model, backend="inductor")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        zero.train()
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
+    plain.train()
+    assert_same(zero, plain)
 
 
 @case(way=["the_model", "blocks_in_place"], reentrant=[False, True])

@@ -265,7 +265,7 @@ def test_wrong_calls_raise_on_every_rank(stage):
     zero, _ = both(stage=stage)
     model, mine = zero.model, zero.model.blocks[distopt.rank()]
     for argument, kind, message in [
-        (model.head.bias, TypeError, "given a (Dropped)?Parameter. Pass modules"),
+        (model.head.bias, TypeError, "given a (Sharded)?Parameter. Pass modules"),
         ([model.head, Block()][distopt.rank()], ValueError, "no part of the wrapped model"),
         (mine, RuntimeError, "Pass the same modules on every rank"),
     ]:

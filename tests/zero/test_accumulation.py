@@ -229,7 +229,7 @@ def test_an_error_that_a_notebook_keeps_does_not_reach_the_next_run(stage):
     zero, _ = both(stage=stage)
     zero.loss(0).backward()
     with zero.optimizer.no_sync(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(zero.optimizer._core.schedule, "advance", lambda force: 1 / 0)
+        patch.setattr(zero.optimizer._core.hooks, "finish", lambda: 1 / 0)
         with pytest.raises(ZeroDivisionError) as kept:
             zero.loss(1).backward()
     compare(lambda side: side.train(), stage=stage)

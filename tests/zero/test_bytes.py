@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import distopt
-from distopt.zero.estimate import STATE_TENSORS
+from distopt.zero import STATE_TENSORS
 from tests import transports
 from tests.ranks import Cases
 from tests.zero.support import SMALL_BUCKETS, STAGES, Net, adamw, batch

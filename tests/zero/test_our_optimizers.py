@@ -131,9 +131,9 @@ def test_lamb_sends_only_its_norms_beyond_what_adam_sends():
     def sent(kind):
         zero, _ = both(Net, lambda model: kind(model.parameters()), stage=2)
         zero.train([0])
-        before = zero.optimizer._core.agreement.peers.collectives
+        before = zero.optimizer._core.comm.channel.collectives
         zero.train([1])
-        return zero.optimizer.traffic(), zero.optimizer._core.agreement.peers.collectives - before
+        return zero.optimizer.traffic(), zero.optimizer._core.comm.channel.collectives - before
 
     (lamb, lambs_calls), (adam, adams_calls) = sent(distopt.Lamb), sent(distopt.Adam)
     assert (lamb.gradients, lamb.weights) == (adam.gradients, adam.weights)

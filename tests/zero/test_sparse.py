@@ -177,7 +177,7 @@ def test_a_sparse_gradient_of_any_other_weight_is_made_dense(stage):
 @case()
 def test_stage_3_refuses_a_trainable_table_by_name():
     zero, plain = both(Lookup, plain_sgd, stage=2)
-    with pytest.raises(ValueError, match="table.weight is the table of a sparse embedding"):
+    with pytest.raises(ValueError, match="table.weight is the weight of a sparse embedding"):
         distopt.ZeroOptimizer(zero.model, zero.optimizer, stage=3)
     for side in (zero, plain):
         loss(side, 0).backward()

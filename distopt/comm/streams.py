@@ -1,0 +1,87 @@
+"""The streams of a device. On the CPU the same lines run, and nothing is concurrent."""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from distopt.comm.handles import Handle
+
+HOST = torch.device("cpu")
+
+_T = TypeVar("_T")
+
+
+class MainStreams:
+    """The streams that were current on some devices when this was built.
+
+    A hook runs on the stream of the layer that it belongs to, and a model may use several. So all
+    work on buckets goes through ``run``, and is in one order.
+    """
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        runtimes = {device: torch.get_device_module(device) for device in devices}
+        self._mains = [(r, device, r.current_stream(device)) for device, r in runtimes.items()]
+
+    def run(self, work: Callable[..., _T], *args: Any) -> _T:
+        """Call ``work`` on the main streams, as if it ran on the current ones."""
+        for runtime, device, main in self._mains:
+            if runtime.current_stream(device) != main:
+                return self._run_from_elsewhere(work, args)
+        return work(*args)
+
+    def _run_from_elsewhere(self, work: Callable[..., _T], args: tuple[Any, ...]) -> _T:
+        currents = [runtime.current_stream(device) for runtime, device, _ in self._mains]
+        with ExitStack() as stack:
+            for (runtime, device, main), current in zip(self._mains, currents, strict=True):
+                main.wait_stream(current)
+                stack.callback(current.wait_stream, main)
+                stack.enter_context(runtime.stream(main))
+                _record(args, device, main)
+            result = work(*args)
+        for (_, device, _), current in zip(self._mains, currents, strict=True):
+            _record(result, device, current)
+        return result
+
+
+def _record(values: object, device: torch.device, stream: Any) -> None:
+    """Keep the allocator from reusing these tensors' memory until ``stream`` is done with it."""
+    for leaf in tree_leaves(values):
+        if isinstance(leaf, torch.Tensor) and leaf.device == device != HOST:
+            for part in (leaf._indices(), leaf._values()) if leaf.is_sparse else (leaf,):
+                part.record_stream(stream)
+
+
+class SideStream:
+    """Copies between a device and pinned host memory, beside the computation."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._runtime = torch.get_device_module(device)
+        self._stream = self._runtime.Stream() if device == HOST else self._runtime.Stream(device)
+
+    def host_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(numel, dtype=dtype, device=HOST, pin_memory=self._device != HOST)
+
+    def copy(self, target: torch.Tensor, source: torch.Tensor) -> Handle:
+        """Start the copy after all work that the current stream has been given."""
+        self._stream.wait_stream(self._runtime.current_stream(self._device))
+        with self._runtime.stream(self._stream):
+            target.copy_(source, non_blocking=True)
+        copied = self._stream.record_event()
+        return Handle(
+            lambda: self._runtime.current_stream(self._device).wait_event(copied), target, source
+        )
+
+    def synchronize(self) -> None:
+        """Block until the host may touch the memory of every copy so far."""
+        if self._device != HOST:
+            self._stream.synchronize()
+
+    def to_host(self, source: torch.Tensor) -> torch.Tensor:
+        target = self.host_buffer(source.numel(), source.dtype)
+        self.copy(target, source).wait()
+        self.synchronize()
+        return target

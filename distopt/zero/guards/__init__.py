@@ -1,0 +1,1 @@
+"""Defences against loops that would go wrong on shards. The algorithm doesn't depend on them."""

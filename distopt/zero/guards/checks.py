@@ -1,0 +1,346 @@
+"""What the wrappers refuse or warn of, and what the ranks compare, before anything changes."""
+
+import copy
+import itertools
+import numbers
+import warnings
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer, SparseAdam
+
+from distopt.comm.fingerprint import Topic
+from distopt.comm.streams import HOST
+from distopt.precision.scalers import LossScaler
+from distopt.zero.guards.edits import checksum
+from distopt.zero.params import (
+    ROOT_UNIT,
+    Options,
+    ParamInfo,
+    bucketed,
+    is_number,
+    sparse_embeddings,
+)
+from distopt.zero.steppers import run_step
+from distopt.zero.wrapper import parameters_of, steps_whole_tensors
+
+SETTINGS = Topic("their arguments", "Pass the same arguments on every rank.")
+MODEL = Topic("their models", "Build the same model on every rank.")
+HYPERPARAMETERS = Topic(
+    "their hyperparameters",
+    "Set them alike on every rank: step each scheduler on all ranks, and give ReduceLROnPlateau "
+    "a metric that is averaged over ranks.",
+)
+STATE = Topic("their optimizer's state", "Load the same state on every rank.")
+
+# By name, so that none has to be imported.
+_PARALLEL_WRAPPERS = {
+    "DataParallel",
+    "DistributedDataParallel",
+    "FSDPModule",
+    "FullyShardedDataParallel",
+}
+# Below this size it hardly matters that stage 3 gathers a model all at once.
+_LARGE_MODEL_BYTES = 2**27
+_REFUSED: dict[type[Optimizer], str] = {
+    torch.optim.LBFGS: (
+        "its step needs dot products over all parameters, which no one shard can give. Use an "
+        "optimizer that updates each tensor by itself, such as AdamW or Muon."
+    ),
+}
+_STEPS, _SIDE = 4, 4
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model is a {type(model).__name__}. Pass the nn.Module first, and then its "
+            "optimizer: ZeroOptimizer(model, optimizer)."
+        )
+    for module in model.modules():
+        if found := _PARALLEL_WRAPPERS & {kind.__name__ for kind in type(module).__mro__}:
+            raise TypeError(
+                f"The model is wrapped in {found.pop()}, and ZeroOptimizer averages the gradients "
+                "by itself. Pass the plain model. Beside DDP, use ZeroRedundancyOptimizer."
+            )
+    if next(model.parameters(), None) is None:
+        raise ValueError(f"This {type(model).__name__} has no parameters to shard.")
+    for name, param in model.named_parameters():
+        if isinstance(param, nn.UninitializedParameter):
+            raise ValueError(f"{name} is lazy, and has no shape yet. Run one forward first.")
+
+
+def check_membership(model: nn.Module, optimizers: Sequence[object]) -> None:
+    """Every parameter of the optimizers is the model's, and is stepped once."""
+    names = {id(param): name for name, param in model.named_parameters()}
+    seen: set[int] = set()
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(
+                f"optimizer is {optimizer!r:.80}. Pass an optimizer that you have built, such as "
+                "torch.optim.AdamW(model.parameters()), a list of them, or None."
+            )
+        for param in parameters_of(optimizer):
+            if id(param) not in names:
+                raise ValueError(
+                    f"{type(optimizer).__name__} has a parameter of shape {tuple(param.shape)} "
+                    "that is not in the model. Register it on the model, or pass a module that "
+                    "holds both, such as nn.ModuleList([model, loss]). If the model's parameters "
+                    "were replaced, build the optimizer again."
+                )
+            if id(param) in seen:
+                raise ValueError(
+                    f"{names[id(param)]} is given twice, and would be stepped twice. Put each "
+                    "parameter in one group of one optimizer."
+                )
+            seen.add(id(param))
+
+
+def check_step_settings(max_grad_norm: Any, loss_scaler: object) -> None:
+    if max_grad_norm is not None and not (is_number(max_grad_norm) and max_grad_norm > 0):
+        raise ValueError(f"max_grad_norm is {max_grad_norm!r}. Pass a positive number.")
+    if loss_scaler is not None and not isinstance(loss_scaler, LossScaler):
+        raise TypeError(
+            f"loss_scaler is {loss_scaler!r:.80}. Pass distopt.DynamicLossScaler() or "
+            "distopt.LossScaler(scale). torch's GradScaler goes around the wrapper, as around any "
+            "optimizer."
+        )
+
+
+def check_tensors(infos: Sequence[ParamInfo], options: Options) -> None:
+    """The parameters that go into buckets are dense, and each has memory of its own."""
+    for info in bucketed(infos, options):
+        data = info.param.data
+        if type(data) is not Tensor or data.layout != torch.strided or data.is_quantized:
+            raise TypeError(
+                f"{info.name} is a {type(data).__name__} with the layout {data.layout}, which "
+                "can't go into a flat bucket. Freeze it, and use a stage below 3."
+            )
+    dense = [info for info in infos if _is_plain_block(info.param)]
+    dense.sort(key=lambda info: (str(info.param.device), info.param.data_ptr()))
+    for first, second in itertools.pairwise(dense):
+        a, b = first.param, second.param
+        overlap = a.device == b.device and b.data_ptr() < a.data_ptr() + a.nbytes
+        if overlap and (a.requires_grad or b.requires_grad):
+            raise ValueError(
+                f"{first.name} and {second.name} are two parameters on the same memory, and the "
+                "buckets would untie them. Tie them as one: `head.weight = embedding.weight`."
+            )
+
+
+def check_sparse(model: nn.Module, optimizers: Sequence[Optimizer], stage: int) -> None:
+    sparse, names = sparse_embeddings(model), {id(p): name for name, p in model.named_parameters()}
+    for optimizer in optimizers:
+        kind = type(optimizer)
+        is_known = kind.__module__.startswith(("torch.optim", "distopt."))
+        for param in parameters_of(optimizer):
+            name, is_sparse = names[id(param)], id(param) in sparse
+            if is_sparse and stage == 3 and (param.requires_grad or kind is SparseAdam):
+                raise ValueError(
+                    f"{name} is the weight of a sparse embedding, and stage 3 would gather all of "
+                    "its rows at every forward. Use stage 2, which sends only the rows in use, or "
+                    "build the embedding with sparse=False."
+                )
+            if is_sparse and not is_known:
+                raise TypeError(
+                    f"{kind.__name__} can't step {name}, the weight of a sparse embedding: it "
+                    "would get a dense gradient, and may treat that differently. Give it to an "
+                    "optimizer of torch.optim, or build the embedding with sparse=False."
+                )
+            if isinstance(optimizer, SparseAdam) and not is_sparse:
+                raise TypeError(
+                    f"{kind.__name__} can't step {name}: it takes only the weights of "
+                    "nn.Embedding(sparse=True) that no dense layer shares. Give the rest to "
+                    "another optimizer, and wrap both: [sparse_adam, adamw]."
+                )
+
+
+def check_supported(optimizer: Optimizer, others: Iterable[object], *, sharded: bool) -> None:
+    """Raise if sharding would change what the optimizer computes.
+
+    Args:
+        optimizer: It is left untouched.
+        others: Large objects that it may refer to, and that a trial must not copy.
+        sharded: Whether its work is to be divided.
+    """
+    name = type(optimizer).__name__
+    for kind, reason in _REFUSED.items():
+        if isinstance(optimizer, kind):
+            raise TypeError(f"{name} can't be sharded: {reason}")
+    if any(group.get("differentiable") for group in optimizer.param_groups):
+        raise ValueError(f"{name} can't be sharded with differentiable=True. Turn that off.")
+    if not steps_whole_tensors(optimizer):
+        return
+    if (table := _table_by_parameter(optimizer)) is not None:
+        raise TypeError(
+            f"{name} can't be wrapped: its {table!r} looks parameters up by identity, and a step "
+            "sees views of their shards. Keep such settings in its groups or in its state."
+        )
+    if sharded and _couples_tensors(optimizer, others):
+        raise TypeError(
+            f"{name} can't be sharded: in a trial on two small tensors, its update of one depended "
+            "on the other, as with a global norm. Each rank would see only its own tensors, and "
+            "compute something else. Turn that feature off, or use ZeroOptimizer with stage=0. To "
+            "clip by the global norm, pass it max_grad_norm=."
+        )
+
+
+def warn_of_differences(model: nn.Module, world_size: int) -> None:
+    local_statistics = (
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+        and not isinstance(module, nn.SyncBatchNorm)
+    )
+    if world_size > 1 and (name := next(local_statistics, None)) is not None:
+        _warn(
+            f"The model has batch norm ({name or 'the model itself'}). Each rank takes statistics "
+            "from its own batch, so the result differs from one process's, and the running "
+            "statistics drift apart. On GPUs, nn.SyncBatchNorm.convert_sync_batchnorm(model) "
+            "shares them."
+        )
+
+
+def warn_of_underflow(infos: Iterable[ParamInfo], loss_scaler: LossScaler | None) -> None:
+    if loss_scaler is None and any(
+        info.dtype == torch.float16 and info.param.requires_grad for info in infos
+    ):
+        _warn(
+            "Small float16 gradients round to zero. Pass loss_scaler=distopt.DynamicLossScaler() "
+            "and call optimizer.backward(loss), or train in torch.bfloat16."
+        )
+
+
+def warn_of_one_unit(infos: Sequence[ParamInfo]) -> None:
+    nbytes = sum(info.numel * info.dtype.itemsize for info in infos)
+    if nbytes > _LARGE_MODEL_BYTES and all(info.unit == ROOT_UNIT for info in infos):
+        _warn(
+            "Stage 3 found no ModuleList of blocks, so each forward gathers the whole model at "
+            "once. Name the blocks with units=, as classes or as modules."
+        )
+
+
+def describe_model(model: nn.Module) -> dict[str, str]:
+    parameters = {
+        name: f"{tuple(param.shape)}{'' if param.requires_grad else ', frozen'}"
+        for name, param in model.named_parameters()
+    }
+    buffers = {name: f"{tuple(each.shape)} {each.dtype}" for name, each in model.named_buffers()}
+    return parameters | buffers
+
+
+def describe_layout(infos: Iterable[ParamInfo]) -> dict[str, str]:
+    """With the options, this decides the layout."""
+    return {
+        info.name: f"{tuple(info.shape)} {info.dtype} on {info.device.type}, strides "
+        f"{info.strides}, unit {info.unit}"
+        + (", sparse" if info.row_length else "")
+        + ("" if info.param.requires_grad else ", frozen")
+        for info in infos
+    }
+
+
+def describe_groups(optimizers: Sequence[Optimizer], params: Iterable[Tensor]) -> dict[str, Any]:
+    """``params`` are the model's, in an order that all ranks share."""
+    number_of = {key: number for number, key in enumerate(map(id, params))}
+    description: dict[str, Any] = {}
+    groups = ((optimizer, group) for optimizer in optimizers for group in optimizer.param_groups)
+    for number, (optimizer, group) in enumerate(groups):
+        members = list(map(number_of.get, map(id, group["params"])))
+        description[f"the optimizer of group {number}"] = type(optimizer).__name__
+        description[f"the list of parameters in group {number}"] = (
+            f"{len(members)} long, with the checksum {zlib.crc32(repr(members).encode())}"
+        )
+        for key in sorted(group.keys() - {"params", "param_names"}):
+            description[f"{key} in group {number}"] = _plain(group[key])
+    return description
+
+
+def describe_state(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Reads every tensor, which waits for the device. ``state`` is keyed by the name to show."""
+    summed = torch.utils._pytree.tree_map_only(Tensor, checksum, dict(state))
+    return {name: _plain(value) for name, value in sorted(summed.items())}
+
+
+def _plain(value: object) -> object:
+    """A value whose ``repr`` is the same in every process that holds an equal one."""
+    if isinstance(value, Tensor):
+        # Reading a learning rate that is kept on a GPU would make the host wait at every step.
+        return value.tolist() if value.device == HOST and value.numel() < 8 else "a tensor"
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(value[key]) for key in sorted(value, key=str)}
+    if isinstance(value, numbers.Real) and not isinstance(value, int):
+        return float(value)
+    if isinstance(value, int | str | torch.dtype | None):
+        return value
+    return f"a {type(value).__name__}"
+
+
+def _warn(message: str) -> None:
+    # Past this function, its caller, `wrap` and the constructor.
+    warnings.warn(message, stacklevel=5)
+
+
+def _is_plain_block(param: Tensor) -> bool:
+    """Whether the tensor's elements fill one range of real memory."""
+    if type(param.data) is not Tensor or param.layout != torch.strided or param.is_meta:
+        return False
+    extent = sum((n - 1) * stride for n, stride in zip(param.shape, param.stride(), strict=True))
+    return param.numel() == extent + 1 > 0
+
+
+def _table_by_parameter(optimizer: Optimizer) -> str | None:
+    """The name of an attribute or a group's entry that is keyed by parameters, or by their ids."""
+    ids = {id(param) for param in parameters_of(optimizer)}
+    for holder in (vars(optimizer), *optimizer.param_groups):
+        for name, value in holder.items():
+            if name == "state" or not isinstance(value, Set | Mapping | list | tuple):
+                continue
+            is_table = isinstance(value, Set | Mapping)
+            if any(k in ids if type(k) is int else is_table and id(k) in ids for k in value):
+                return name
+    return None
+
+
+def _couples_tensors(optimizer: Optimizer, others: Iterable[object]) -> bool:
+    """A trial can show coupling, but not rule it out. One that fails to run shows nothing."""
+    keep = {id(other): other for other in others}
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            warnings.simplefilter("ignore")
+            calm, again, loud = (_trial(optimizer, keep, size) for size in (1e-3, 1e-3, 1e3))
+    except Exception:
+        return False
+    return torch.equal(calm, again) and not torch.equal(calm, loud)
+
+
+def _trial(optimizer: Optimizer, keep: dict[int, object], neighbour_size: float) -> Tensor:
+    """Step a copy on two tensors a group, and return the first of each."""
+    torch.default_generator.manual_seed(0)
+    memo: dict[int, Any] = {**keep, id(optimizer.state): defaultdict(dict)}
+    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
+    hooks: dict[str, Any] = {key: {} for key in vars(optimizer) if key.endswith("_hooks")}
+    # Methods that a scheduler or an earlier wrapper has patched belong to the original.
+    left_out = {*hooks, *(key for key in vars(optimizer) if hasattr(Optimizer, key))}
+    plain = {key: value for key, value in vars(optimizer).items() if key not in left_out}
+    vars(twin).update(copy.deepcopy(plain, memo), **hooks)
+
+    groups: list[list[Tensor]] = []
+    for group in twin.param_groups:
+        shape = [_SIDE] * (group["params"][0].dim() if group["params"] else 2)
+        groups.append([nn.Parameter(torch.randn(shape) * size) for size in (1, neighbour_size)])
+        # A warm-up may have left the learning rate at zero.
+        group["lr"] = group.get("lr") or 1e-2
+    state: dict[Any, Any] = {}
+    for step in range(_STEPS):
+        for watched, neighbour in groups:
+            watched.grad = torch.randn_like(watched) * 0.1 + 0.1
+            neighbour.grad = (torch.randn_like(neighbour) + 1) * neighbour_size * (step + 1)
+        state = run_step(twin, groups, state.items())
+    return torch.cat([watched.detach().flatten() for watched, _ in groups])

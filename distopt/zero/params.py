@@ -1,0 +1,222 @@
+"""The options, and what we know about each parameter without touching its values."""
+
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from distopt.precision.masters import SIXTEEN_BIT, master_dtype
+from distopt.zero.layout import Item, Plan, default_capacity, plan_buckets, to_mask
+
+ROOT_UNIT = 0
+
+_DTYPES = (torch.float32, *SIXTEEN_BIT)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings that shape memory and traffic. ``ZeroOptimizer`` describes them.
+
+    Attributes:
+        has_masters: False steps 16-bit weights in 16 bits.
+    """
+
+    stage: int
+    dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    offload: bool = False
+    bucket_mb: float | None = None
+    has_masters: bool = True
+
+    def __post_init__(self) -> None:
+        if type(self.stage) is not int or self.stage not in range(4):
+            raise ValueError(
+                f"stage is {self.stage!r}. Pass 0 (shard nothing), 1 (shard the optimizer's "
+                "state), 2 (also the gradients) or 3 (also the weights)."
+            )
+        for name, dtype in (("dtype", self.dtype), ("reduce_dtype", self.reduce_dtype)):
+            if dtype is not None and dtype not in _DTYPES:
+                raise ValueError(
+                    f"{name} is {dtype!r}. Pass torch.bfloat16, torch.float16, torch.float32 "
+                    "or None."
+                )
+        if not isinstance(self.offload, bool):
+            raise TypeError(f"offload is {self.offload!r}. Pass True or False.")
+        if self.bucket_mb is not None and not (
+            is_number(self.bucket_mb) and 0 < self.bucket_mb < math.inf
+        ):
+            raise ValueError(
+                f"bucket_mb is {self.bucket_mb!r}. Pass a positive size in MiB, or None."
+            )
+
+    def shards(self, world_size: int) -> int:
+        """Into how many shards the optimizer's state is cut."""
+        return 1 if self.stage == 0 else world_size
+
+    def wire_dtype(self, world_size: int) -> torch.dtype | None:
+        """The 16-bit dtype that gradients travel in, if any."""
+        return self.reduce_dtype if world_size > 1 and self.reduce_dtype in SIXTEEN_BIT else None
+
+    def reduces_in_place(self, world_size: int) -> bool:
+        """Whether full gradients stay on the device, and are reduced where they lie."""
+        if self.offload:
+            return False
+        # A 16-bit all-reduce rounds its result, so a running sum must be kept away from it.
+        rounds_the_sum = self.stage == 0 and self.wire_dtype(world_size) is not None
+        return world_size == 1 or (self.stage < 2 and not rounds_the_sum)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+@dataclass(eq=False)
+class ParamInfo:
+    """One parameter. Tied weights are one parameter, and have one of these.
+
+    ``dtype``, ``device`` and ``strides`` are those that it has while it is wrapped. Its elements
+    lie in a bucket in the order of their addresses. ``bucket`` is None for a frozen parameter
+    below stage 3, which stays where it is. ``row_length`` is 0 unless it is the weight of a sparse
+    embedding.
+    """
+
+    index: int
+    name: str
+    param: nn.Parameter
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    original_dtype: torch.dtype
+    original_class: type[nn.Parameter]
+    unit: int = ROOT_UNIT
+    row_length: int = 0
+    bucket: int | None = None
+    span: range = range(0)
+    in_optimizer: bool = False
+
+    @property
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def trained_row_length(self) -> int:
+        """A frozen sparse embedding is laid out like any other weight."""
+        return self.row_length if self.param.requires_grad else 0
+
+    def shaped(self, flat: Tensor, offset: int = 0) -> Tensor:
+        """View the elements of ``flat`` from ``offset`` on in this parameter's shape."""
+        return flat.as_strided(self.shape, self.strides, int(flat.storage_offset()) + offset)
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        """The elements of a tensor of this parameter's shape, in the bucket's order."""
+        slowest_first = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
+        return tensor.permute(slowest_first).reshape(-1)
+
+    def check_unchanged(self) -> None:
+        before, now = (f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (self, self.param))
+        if before != now:
+            raise RuntimeError(
+                f"{self.name} was {before} when it was wrapped, and is now {now}. Move, cast and "
+                "resize the model before wrapping it, or pass device= and dtype= to ZeroOptimizer."
+            )
+
+
+def collect_params(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None,
+    devices: Mapping[int, torch.device] | None = None,
+    units: Mapping[int, int] | None = None,
+    only: Container[int] | None = None,
+) -> list[ParamInfo]:
+    """Describe the parameters. ``devices``, ``units`` and ``only`` go by a parameter's ``id``."""
+    # Batch norm needs its weights in the dtype of its running statistics.
+    kept = {
+        id(param)
+        for module in model.modules()
+        if getattr(module, "running_mean", None) is not None
+        for param in module.parameters(recurse=False)
+    }
+    embeddings = sparse_embeddings(model)
+    return [
+        ParamInfo(
+            index=index,
+            name=name,
+            param=param,
+            shape=param.shape,
+            strides=dense_strides(param),
+            dtype=(dtype if _is_castable(param) and id(param) not in kept else None) or param.dtype,
+            device=(devices or {}).get(id(param), param.device),
+            original_dtype=param.dtype,
+            original_class=type(param),
+            unit=(units or {}).get(id(param), ROOT_UNIT),
+            row_length=param.shape[1] if id(param) in embeddings else 0,
+        )
+        for index, (name, param) in enumerate(model.named_parameters())
+        if only is None or id(param) in only
+    ]
+
+
+def sparse_embeddings(model: nn.Module) -> set[int]:
+    """The ``id`` of each weight of a sparse embedding. One that a dense layer shares is dense."""
+    sparse: set[int] = set()
+    dense: set[int] = set()
+    for module in model.modules():
+        is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+        for name, param in module._parameters.items():
+            is_weight = (
+                is_sparse and name == "weight" and param is not None and _lies_by_rows(param)
+            )
+            (sparse if is_weight else dense).add(id(param))
+    return sparse - dense
+
+
+def _lies_by_rows(weight: Tensor) -> bool:
+    with torch._C.DisableTorchFunctionSubclass():
+        return weight.numel() > 0 and weight.is_contiguous()
+
+
+def _is_castable(param: Tensor) -> bool:
+    """An 8-bit float is a quantised weight, which its layer decodes."""
+    return param.is_floating_point() and param.itemsize > 1
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The tensor's own strides, unless they leave gaps or repeat elements."""
+    if tensor.layout != torch.strided:
+        return ()
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+def bucketed(infos: Iterable[ParamInfo], options: Options) -> list[ParamInfo]:
+    """The parameters that belong in buckets."""
+    return [info for info in infos if options.stage == 3 or info.param.requires_grad]
+
+
+def capacity_for(infos: Sequence[ParamInfo], options: Options) -> int:
+    """The size of a bucket, in bytes of gradient."""
+    if options.bucket_mb is not None:
+        return int(options.bucket_mb * 2**20)
+    return default_capacity(sum(info.numel * master_dtype(info.dtype).itemsize for info in infos))
+
+
+def plan_for(infos: Sequence[ParamInfo], world_size: int, capacity: int) -> list[Plan]:
+    items = [
+        Item(
+            numel=info.numel,
+            weight_bytes=info.dtype.itemsize,
+            gradient_bytes=master_dtype(info.dtype).itemsize,
+            kind=(info.unit, info.device, info.dtype, info.param.requires_grad),
+            row_length=info.trained_row_length(),
+        )
+        for info in infos
+    ]
+    return plan_buckets(items, world_size, capacity)
+
+
+def mask_of(infos: Iterable[ParamInfo]) -> int:
+    return to_mask([info.index for info in infos])

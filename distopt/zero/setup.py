@@ -1,0 +1,284 @@
+"""From a model and its optimizers to a working core.
+
+The ranks first check their arguments and compare them, so a refusal leaves everything as it was.
+"""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distopt.comm import world
+from distopt.comm.choice import choose_transport, resolve_group
+from distopt.comm.communicator import Communicator
+from distopt.comm.streams import HOST
+from distopt.precision.scalers import LossScaler
+from distopt.zero.bucket import Bucket
+from distopt.zero.core import CORES, ZeroCore, release
+from distopt.zero.guards import checks
+from distopt.zero.guards.sharded_param import OWNERS
+from distopt.zero.layout import from_masks, to_mask
+from distopt.zero.meta import Filler, Init, meta_tensors
+from distopt.zero.model import ShardedModel
+from distopt.zero.params import Options, ParamInfo, bucketed, collect_params
+from distopt.zero.schedule import Schedule
+from distopt.zero.stage3 import Stage3
+from distopt.zero.units import UnitChoice, Units, find_units
+from distopt.zero.wrapper import make_whole
+
+_PHASE = "ZeroOptimizer()"
+_ADVICE = (
+    "A rank without data can run any batch through `optimizer.backward(loss, weight=0)`. At "
+    "stage 3 a forward is such a call too, except inside `with optimizer.gathered():`."
+)
+_TAKEN_OVER = (
+    "A newer ZeroOptimizer has taken over these parameters. Use that one. To step parts of one "
+    "model with different optimizers, wrap them together: ZeroOptimizer(model, [first, second])."
+)
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The constructor's, unchecked. ``options`` raises if they are wrong."""
+
+    options: Callable[[], Options]
+    max_grad_norm: float | None
+    loss_scaler: LossScaler | None
+    units: UnitChoice | None
+    device: torch.device | str | int | None
+    init: Init | None
+    process_group: "dist.ProcessGroup | None"
+
+
+def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments) -> ZeroCore:
+    """Collective."""
+    comm = Communicator(resolve_group(arguments.process_group), _PHASE, _ADVICE, numbered=True)
+
+    with comm.checking(_PHASE) as same:
+        options = arguments.options()
+        device = _check_arguments(model, optimizers, arguments, options, comm)
+        units = find_units(model, arguments.units) if options.stage == 3 else None
+        same[checks.SETTINGS] = asdict(options) | {
+            "max_grad_norm": arguments.max_grad_norm,
+            "loss_scaler": repr(arguments.loss_scaler),
+        }
+        same[checks.MODEL] = checks.describe_model(model)
+        same[checks.HYPERPARAMETERS] = checks.describe_groups(optimizers, model.parameters())
+
+    devices = _take_over(model, optimizers, comm)
+    _drop_state_of_meta_parameters(model, optimizers, comm)
+    with comm.checking(_PHASE) as same:
+        infos = _collect_params(model, options, units, device, devices)
+        checks.check_tensors(infos, options)
+        same[checks.MODEL] = checks.describe_layout(infos)
+        same[checks.SETTINGS] = {"DISTOPT_TRANSPORT": choose_transport(comm.group, infos[0].device)}
+        same[checks.STATE] = checks.describe_state(_existing_state(optimizers, infos))
+
+    if optimizers:
+        checks.warn_of_differences(model, comm.size)
+        checks.warn_of_underflow(infos, arguments.loss_scaler)
+    else:
+        model.requires_grad_(False)
+    if units is not None and comm.size > 1:
+        checks.warn_of_one_unit(infos)
+
+    earlier_gradients = _take_gradients(infos)
+    sharded = ShardedModel(infos, options, comm)
+    buckets = sharded.add_buckets(bucketed(infos, options))
+    schedule = Schedule(sharded)
+    stage3 = None if units is None else Stage3(schedule)
+    _load(model, sharded, buckets, stage3, arguments.init, device)
+    if stage3 is not None and units is not None:
+        stage3.hook(units)
+    core = ZeroCore(model, schedule, stage3, optimizers, arguments.loss_scaler)
+    for info, gradient in earlier_gradients.items():
+        core.proxies.assign(info, gradient.to(info.device, copy=True))
+    return core
+
+
+def _check_arguments(
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    arguments: Arguments,
+    options: Options,
+    comm: Communicator,
+) -> torch.device | None:
+    """Returns the device that the model is to move to, if any."""
+    checks.check_model(model)
+    checks.check_membership(model, optimizers)
+    checks.check_sparse(model, optimizers, options.stage)
+    checks.check_step_settings(arguments.max_grad_norm, arguments.loss_scaler)
+    large = [*model.modules(), *model.parameters(), *model.buffers()]
+    for optimizer in optimizers:
+        checks.check_supported(optimizer, large, sharded=options.shards(comm.size) > 1)
+
+    if arguments.init is not None and not callable(arguments.init):
+        raise TypeError(f"init is {arguments.init!r}. Pass a function that fills one module.")
+    if comm.rank == 0:
+        on_meta = meta_tensors(model)
+        if on_meta and arguments.init is None:
+            raise ValueError(
+                f"{on_meta[0]} is on the meta device, and has no values. Pass init=, a function "
+                "that fills one module, such as `lambda module: module.reset_parameters()`."
+            )
+    if arguments.device is None:
+        return None
+    # Gives "cuda" its index, and fails here if there is no such device.
+    device = torch.empty(0, device=arguments.device).device
+    if device.type == "meta":
+        raise ValueError("device is 'meta'. Pass the device to train on: distopt.device().")
+    return device
+
+
+def _collect_params(
+    model: nn.Module,
+    options: Options,
+    units: Units | None,
+    device: torch.device | None,
+    earlier_devices: Mapping[int, torch.device],
+) -> list[ParamInfo]:
+    def destination(param: Tensor) -> torch.device:
+        present = world.device() if param.is_meta else param.device
+        return device or earlier_devices.get(id(param), present)
+
+    return collect_params(
+        model,
+        dtype=options.dtype,
+        devices={id(param): destination(param) for param in model.parameters()},
+        units=None if units is None else units.of_parameter,
+    )
+
+
+def _drop_state_of_meta_parameters(
+    model: nn.Module, optimizers: Sequence[Optimizer], comm: Communicator
+) -> None:
+    """Adagrad makes its state at once. Where a rank has it without values, a step makes it anew."""
+    params = list(model.parameters())
+    mine = to_mask(number for number, param in enumerate(params) if param.is_meta)
+    for number in from_masks(comm.check_ranks(_PHASE, share=mine)):
+        param = params[number]
+        for optimizer in optimizers:
+            if param.is_meta or optimizer.state.get(param, {}).get("step") == 0:
+                optimizer.state.pop(param, None)
+
+
+def _existing_state(
+    optimizers: Sequence[Optimizer], infos: Sequence[ParamInfo]
+) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for optimizer in optimizers:
+        for info in infos:
+            if state := optimizer.state.get(info.param):
+                found[f"the checksum of the state of {info.name}"] = state
+    return found
+
+
+def _take_gradients(infos: Sequence[ParamInfo]) -> dict[ParamInfo, Tensor]:
+    gradients = {}
+    for info in infos:
+        if info.param.requires_grad and info.param.grad is not None:
+            gradients[info], info.param.grad = info.param.grad, None
+    return gradients
+
+
+def _load(
+    model: nn.Module,
+    sharded: ShardedModel,
+    buckets: Sequence[Bucket],
+    stage3: Stage3 | None,
+    init: Init | None,
+    device: torch.device | None,
+) -> None:
+    """Move rank 0's values into the buckets, unit by unit, and the buffers to the device."""
+    comm = sharded.comm
+    by_unit: dict[int, list[Bucket]] = defaultdict(list)
+    for bucket in buckets:
+        by_unit[bucket.unit].append(bucket)
+
+    any_meta = any(comm.check_ranks(_PHASE, share=bool(meta_tensors(model))))
+    if init is not None and not any_meta:
+        warnings.warn("init is not used: nothing is on the meta device.", stacklevel=4)
+    filler = Filler(
+        model, sharded.infos, init, device or world.device(), needs_values=comm.rank == 0
+    )
+    for unit in filler.units():
+        if any_meta:
+            try:
+                with comm.checking(_PHASE):
+                    filler.fill(unit)
+            except Exception:
+                filler.undo()
+                if stage3 is not None:
+                    stage3.close()
+                raise
+        for bucket in by_unit[unit]:
+            trainable = bucket.infos[0].param.requires_grad
+            bucket.load(from_rank_0=True, replicated=stage3 is None, trainable=trainable)
+            if stage3 is not None:
+                stage3.unbind(bucket)
+            sharded.trim_heap(bucket)
+
+    for info in sharded.infos:
+        if info.bucket is None:
+            info.param.data = info.param.data.to(info.device, info.dtype)
+            comm.broadcast_tensor(info.param if info.param.is_sparse else info.param.data)
+    if device is not None:
+        move_buffers(model, device)
+    # A buffer's device picks its transport.
+    kinds = {f"the device of {name}": each.device.type for name, each in model.named_buffers()}
+    comm.check_ranks(_PHASE, same={checks.MODEL: kinds})
+    for buffer in model.buffers():
+        comm.broadcast_tensor(buffer)
+
+
+def _take_over(
+    model: nn.Module, optimizers: Sequence[Optimizer], comm: Communicator
+) -> dict[int, torch.device]:
+    """Make the model and the optimizers plain, as when a cell runs twice. Collective.
+
+    Returns:
+        The devices of the parameters that wait on the CPU, by ``id``: a device may not have room
+        for all that were in stage-3 shards.
+    """
+    params = list(model.parameters())
+    cores = [core for core in CORES if core.sharded.holds_any(params)]
+    owners = [stage3 for stage3 in OWNERS if stage3.sharded.holds_any(params)]
+    if any(stage3.pinned for stage3 in owners):
+        raise RuntimeError("A model can't be wrapped inside `with optimizer.gathered():`.")
+
+    def place(sharded: ShardedModel) -> int:
+        return next(i for i, param in enumerate(params) if sharded.holds_any([param]))
+
+    # The garbage collector may have taken a dropped wrapper, and its masters, on some ranks only.
+    replicated = {place(core.sharded): core.sharded for core in cores if core.stage3 is None}
+    alive = comm.check_ranks(_PHASE, share=set(replicated))
+    for optimizer in optimizers:
+        make_whole(optimizer, _PHASE)
+    for core in cores:
+        core.retire(_TAKEN_OVER)
+    for number in sorted(set.intersection(*alive)):
+        replicated[number].comm.check_ranks(_PHASE)
+        release(replicated[number], None, None)
+
+    devices = {}
+    members = set(map(id, params))
+    for stage3 in sorted(owners, key=lambda stage3: place(stage3.sharded)):
+        infos = stage3.sharded.infos
+        will_return = all(id(info.param) in members for info in infos)
+        stage3.sharded.comm.check_ranks(_PHASE)
+        release(stage3.sharded, stage3, HOST if will_return else None)
+        devices.update({id(info.param): info.device for info in infos})
+    return devices
+
+
+def move_buffers(model: nn.Module, device: torch.device | str) -> None:
+    """Unlike ``model.to``, this leaves the parameters alone."""
+    moved = {id(buffer): buffer.to(device) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, moved.get(id(buffer), buffer))

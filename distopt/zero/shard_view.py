@@ -1,0 +1,274 @@
+"""``ShardView``: a rank's weights, masters and optimizer state, as flat ranges of whole tensors.
+
+Other folders reach the shards only through this file, so they know nothing of buckets or stages.
+"""
+
+from collections.abc import Iterator, Sequence, Set
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from distopt.comm.communicator import Cargo
+from distopt.zero.core import CORES, Core, ZeroCore
+from distopt.zero.gathered import gathered
+from distopt.zero.guards.sharded_param import OWNERS
+from distopt.zero.model import ShardedModel
+from distopt.zero.optimizer import ZeroOptimizer
+from distopt.zero.params import ParamInfo
+from distopt.zero.redundancy import ZeroRedundancyOptimizer
+from distopt.zero.stage3 import Stage3
+from distopt.zero.state_dict import check_state_is_all
+from distopt.zero.steppers import State, is_elementwise
+from distopt.zero.whole_tensors import WholeTensorStepper
+from distopt.zero.wrapper import Wrapped
+
+
+class Span(NamedTuple):
+    """Some elements of a tensor, counted in ``order``: its dimensions from slowest to fastest."""
+
+    shape: tuple[int, ...]
+    order: tuple[int, ...]
+    elements: range
+
+    @classmethod
+    def whole(cls, shape: Sequence[int], strides: Sequence[int]) -> "Span":
+        """All elements, by address. Layouts that count them alike get the same ``order``."""
+        long = [dim for dim, size in enumerate(shape) if size > 1]
+        by_stride = iter(sorted(long, key=lambda dim: -strides[dim]))
+        order = tuple(next(by_stride) if dim in long else dim for dim in range(len(shape)))
+        return cls(tuple(shape), order, range(torch.Size(shape).numel()))
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Span":
+        return cls.whole(tensor.shape, tensor.stride())
+
+    def is_row_major(self) -> bool:
+        return list(self.order) == sorted(self.order)
+
+    def flattened(self, whole: Tensor) -> Tensor:
+        """These elements of a tensor. A view, if it lies densely in this order."""
+        return whole.permute(self.order).reshape(-1)[self.elements.start : self.elements.stop]
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        """All the elements in this order, viewed as the tensor."""
+        permuted = flat.view([self.shape[dim] for dim in self.order])
+        return permuted.permute([self.order.index(dim) for dim in range(len(self.order))])
+
+
+class ShardView:
+    """The weights of one ZeroOptimizer.
+
+    Attributes:
+        comm: Of the ranks that hold the other shards.
+        is_divided: Whether each rank has only a part of the masters.
+        has_optimizer: False at stage 3, once the wrapper has been dropped.
+    """
+
+    def __init__(self, sharded: ShardedModel, core: ZeroCore | None, stage3: Stage3 | None) -> None:
+        self._sharded, self._core, self._stage3 = sharded, core, stage3
+        self.comm, self.is_divided = sharded.comm, sharded.shards > 1
+        self.stage, self.has_optimizer = sharded.options.stage, core is not None
+
+    @classmethod
+    def holding(cls, params: Sequence[Tensor]) -> list["ShardView"]:
+        """Those that hold any of the parameters. At stage 3 they outlive their optimizer."""
+        found = {id(each.sharded): cls(each.sharded, None, each) for each in OWNERS}
+        found |= {id(each.sharded): cls(each.sharded, each, each.stage3) for each in CORES}
+        return [each for each in found.values() if each._sharded.holds_any(params)]
+
+    @classmethod
+    def by_wrapper(cls, params: Sequence[Tensor]) -> list[tuple["ShardView | None", list[Tensor]]]:
+        """The parameters of each live wrapper, and with None the rest, in the order given."""
+        cores = list(CORES)
+        found: dict[ZeroCore | None, list[Tensor]] = {}
+        for param in params:
+            core = next((each for each in cores if each.sharded.info_of(param) is not None), None)
+            found.setdefault(core, []).append(param)
+        return [(cls(c.sharded, c, c.stage3) if c else None, held) for c, held in found.items()]
+
+    def holds(self, param: Tensor) -> bool:
+        """Whether the parameter is in a bucket. A frozen one may not be."""
+        return self._sharded.holds_any([param])
+
+    def has_master(self, param: Tensor) -> bool:
+        return self._sharded.is_trained(self._info(param))
+
+    def is_gathered(self) -> bool:
+        """Whether the model is using a copy of the shards, inside ``gathered()``."""
+        return self._stage3 is not None and bool(self._stage3.pinned)
+
+    def catch_up(self, phase: str, *, collective: bool, to_write: bool = False) -> None:
+        """Bring the masters up to date with all that the user has done."""
+        if self._core is not None and (collective or self.comm.size == 1):
+            error = self._core.objection_inside_gathered(phase) if to_write else None
+            self._core.sync_state(phase, error=error)
+        else:
+            if self._stage3 is not None:
+                self._stage3.abandon_calls()
+            self._sharded.refresh()
+        for bucket in self._sharded.buckets:
+            bucket.read_master()
+
+    def piece(self, param: Tensor) -> tuple[Span, Tensor]:
+        """A view of this rank's elements: of the master, where there is one."""
+        info = self._info(param)
+        return _own_span(self._sharded, info), self._sharded.bucket_of(info).master_piece(info)
+
+    def write(self, changed: Set[int], cargo: Cargo = "other") -> None:
+        """Set the weights from the pieces of the parameters with these ids. Collective."""
+        watch = self._core.edits if self._core and not self._core.edits.report() else None
+        gathers = [
+            bucket.write_master(infos, cargo)
+            for bucket in self._sharded.buckets
+            if (infos := [info for info in bucket.infos if id(info.param) in changed])
+        ]
+        for gather in gathers:
+            gather.wait()
+        if watch is not None:
+            watch.accept()
+
+    @contextmanager
+    def gathered(self, params: Sequence[Tensor]) -> Iterator[None]:
+        assert self._core is not None
+        with gathered(self._core, [nn.ParameterList(params)]):
+            yield
+
+    def describe(self, param: Tensor) -> str:
+        """Equal in two wrappers if their ranks hold the same elements of the parameter."""
+        info, sharded = self._info(param), self._sharded
+        length = 0 if info.bucket is None else sharded.buckets[info.bucket].length
+        return (
+            f"{tuple(info.shape)} {info.dtype} at {info.span.start} of {length} in "
+            f"{sharded.shards} shards on {self.comm.size} ranks, "
+            f"strides {info.strides}, offload={sharded.options.offload}"
+        )
+
+    def _info(self, param: Tensor) -> ParamInfo:
+        return self._sharded.infos_of([param])[0]
+
+
+@contextmanager
+def without_gathering() -> Iterator[None]:
+    """Inside, a stage-3 model's ``state_dict`` and ``load_state_dict`` leave it in shards."""
+    owners = list(OWNERS)
+    for stage3 in owners:
+        stage3.is_paused = True
+    try:
+        yield
+    finally:
+        for stage3 in owners:
+            stage3.is_paused = False
+
+
+class ShardedState:
+    """The state of one plain optimizer inside a wrapper."""
+
+    def __init__(self, wrapped: Wrapped) -> None:
+        self.optimizer, self._stepper = wrapped
+        self._sharded = self._stepper.sharded
+        self._rank = self._sharded.comm.rank % self._sharded.shards
+
+    def check_can_be_saved(self) -> None:
+        check_state_is_all(self.optimizer)
+
+    def stepped_as(self, param: Tensor) -> tuple[torch.device, torch.dtype]:
+        return self._stepper.stepped_as(self._info(param))
+
+    def holds(self, param: Tensor) -> bool:
+        """Whether this rank keeps any of the parameter's state."""
+        info, stepper = self._info(param), self._stepper
+        if info not in stepper.placed:
+            return True
+        if isinstance(stepper, WholeTensorStepper):
+            return stepper.owns(info)
+        return not info.numel or bool(_own_span(self._sharded, info).elements)
+
+    def leads(self, param: Tensor) -> bool:
+        """True on one rank of those that hold the state. It speaks for what is not cut up."""
+        info = self._info(param)
+        if info in self._stepper.placed and isinstance(self._stepper, WholeTensorStepper):
+            return self.holds(param)
+        if info not in self._stepper.placed or not info.numel:
+            return self._rank == 0
+        return self.holds(param) and _own_span(self._sharded, info).elements.start == 0
+
+    def span(self, param: Tensor, key: object, value: object) -> Span | None:
+        """The elements that this rank keeps of one entry of the state, if that is cut up."""
+        info = self._info(param)
+        is_cut = info in self._stepper.placed and not isinstance(self._stepper, WholeTensorStepper)
+        return _own_span(self._sharded, info) if is_cut and is_elementwise(key, value) else None
+
+    def put(self, param: Tensor, state: State) -> None:
+        """Set the state. A rank that holds none of it passes its entries that are no tensors."""
+        if self.holds(param):
+            self.optimizer.state[param] = state
+        elif isinstance(self._stepper, WholeTensorStepper):
+            self._stepper.note_settings(self._info(param), state)
+
+    def whole_span(self, param: Tensor) -> Span:
+        """All elements, in the order in which the optimizer sees them."""
+        info = self._info(param)
+        return Span.whole(info.shape, info.strides)
+
+    def upgrade_state(self) -> None:
+        self._stepper.upgrade_state(self.optimizer)
+
+    def _info(self, param: Tensor) -> ParamInfo:
+        return self._sharded.infos_of([param])[0]
+
+
+class ShardedOptimizer:
+    """A ZeroOptimizer or a ZeroRedundancyOptimizer."""
+
+    def __init__(self, wrapper: ZeroOptimizer | ZeroRedundancyOptimizer) -> None:
+        self._wrapper = wrapper
+        self.loss_scaler = None
+        if isinstance(wrapper, ZeroOptimizer):
+            wrapper._core.check_in_use()
+            self.loss_scaler = wrapper.loss_scaler
+        self._core: Core = wrapper._core
+        self.comm, self.is_divided = self._core.comm, self._core.sharded.shards > 1
+
+    @classmethod
+    def of(cls, thing: object) -> "ShardedOptimizer | None":
+        return cls(thing) if isinstance(thing, ZeroOptimizer | ZeroRedundancyOptimizer) else None
+
+    def catch_up(self, phase: str, *, collective: bool) -> None:
+        """Divide the state of the parameters that have become trainable."""
+        if collective or self.comm.size == 1:
+            self._core.sync_state(phase)
+        for optimizer, stepper in self._core.wrapped:
+            stepper.place(optimizer)
+
+    def members(self) -> list[ShardedState]:
+        return [ShardedState(each) for each in self._core.wrapped]
+
+    def note_save(self) -> None:
+        for each in self._hooked():
+            for before in each._optimizer_state_dict_pre_hooks.values():
+                before(each)
+
+    def note_load(self, phase: str) -> None:
+        if isinstance(self._wrapper, ZeroRedundancyOptimizer):
+            self._wrapper._core.drop_consolidated(phase)
+        for each in self._hooked():
+            for after in each._optimizer_load_state_dict_post_hooks.values():
+                after(each)
+
+    def has_hooks_on_the_dict(self) -> bool:
+        """They would need the whole state dict, which a checkpoint never builds."""
+        return any(
+            each._optimizer_state_dict_post_hooks or each._optimizer_load_state_dict_pre_hooks
+            for each in self._hooked()
+        )
+
+    def _hooked(self) -> list[Optimizer]:
+        return [*self._wrapper._optimizers, self._wrapper]
+
+
+def _own_span(sharded: ShardedModel, info: ParamInfo) -> Span:
+    mine = sharded.bucket_of(info).piece_range(info)
+    return Span.whole(info.shape, info.strides)._replace(elements=range(mine.start, mine.stop))

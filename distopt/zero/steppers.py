@@ -1,0 +1,437 @@
+"""``Stepper``: running the user's optimizer on this rank's shard of the masters.
+
+Outside ``step`` the optimizer's groups hold the user's parameters, and its state is keyed by them.
+Inside, views of the masters take their place.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from distopt.comm.streams import HOST
+from distopt.optim.adam import Adam, AdamW
+from distopt.optim.base import ShardableOptimizer
+from distopt.optim.lamb import Lamb
+from distopt.optim.like_deepspeed import DeepSpeedCPUAdam, FusedAdam, FusedLamb
+from distopt.optim.lion import Lion
+from distopt.optim.sgd import SGD
+from distopt.optim.shard import FusedStepArgs
+from distopt.precision.masters import master_dtype
+from distopt.zero.bucket import Bucket
+from distopt.zero.model import ShardedModel
+from distopt.zero.params import ParamInfo
+from distopt.zero.sparse import SparseBucket
+
+# Exact types: a subclass may have added a norm or a matrix product.
+ELEMENTWISE: Set[type[Optimizer]] = {
+    Lion,
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adam,
+    optim.AdamW,
+    optim.Adamax,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+    optim.SGD,
+}
+OURS: Set[type[Optimizer]] = {Adam, AdamW, SGD, Lamb, FusedAdam, DeepSpeedCPUAdam, FusedLamb}
+# By name, because for a scalar parameter the shape wouldn't tell.
+_ONE_A_TENSOR = {"step", "mu_product", "eta", "mu"}
+
+State = dict[Any, Any]
+#: This rank's elements of a parameter's gradient, or None if it has no gradient.
+GradientOf = Callable[[ParamInfo], Tensor | None]
+#: Once it has had a bucket, that bucket's masters are new.
+Step = Callable[[Bucket], None]
+#: Begins a step. A stepper of our optimizers takes a factor for the gradients.
+Start = Callable[[Tensor | None], Step]
+_AddUp = Callable[[Tensor], Tensor]
+
+
+class Stepper(ABC):
+    """Divides one optimizer's state and work among the ranks.
+
+    It holds no reference to the optimizer, which holds one to it: state that is in shards can be
+    put together again for as long as the state exists.
+
+    Attributes:
+        placed: The parameters whose state is divided. A frozen one's stays whole on every rank.
+        arguments: Keywords for the optimizer's ``step``. No elementwise optimizer takes any.
+        takes_factor: Whether the optimizer can multiply the gradients as it reads them.
+    """
+
+    takes_factor = False
+
+    def __init__(self, sharded: ShardedModel) -> None:
+        self.sharded = sharded
+        self.placed: set[ParamInfo] = set()
+        self.arguments: dict[str, Any] = {}
+
+    def groups_of(self, optimizer: Optimizer) -> list[list[ParamInfo]]:
+        return [self.sharded.infos_of(group["params"]) for group in optimizer.param_groups]
+
+    def place(self, optimizer: Optimizer) -> None:
+        """Divide the state of every parameter that is trainable, and hasn't been placed."""
+        for group, infos in zip(optimizer.param_groups, self.groups_of(optimizer), strict=True):
+            new = [s for s in infos if s not in self.placed and self.sharded.is_trained(s)]
+            if not new:
+                continue
+            self._assign(new)
+            self.placed.update(new)
+            for info in new:
+                whole = optimizer.state.pop(info.param, {})
+                if local := self._local_state(info, whole):
+                    optimizer.state[info.param] = self._moved(info, local, group)
+
+    def whole_state(self, optimizer: Optimizer, phase: str, to: int | None) -> State:
+        """A copy of the state as a plain optimizer would hold it, on the CPU. Collective."""
+        placed = {id(info.param) for info in self.placed}
+        whole = {key: to_host(v) for key, v in optimizer.state.items() if id(key) not in placed}
+        for bucket in self.sharded.buckets:
+            infos = [info for info in bucket.infos if info in self.placed]
+            mine = [optimizer.state.get(info.param, {}) for info in infos]
+            for info, by_rank in self.sharded.collect(infos, to_host(mine), phase, to):
+                whole[info.param] = self._joined_state(info, by_rank)
+        return {key: state for key, state in whole.items() if state or not torch.is_tensor(key)}
+
+    def stepped_as(self, info: ParamInfo) -> tuple[torch.device, torch.dtype]:
+        """Where the optimizer sees the parameter, and in which dtype."""
+        if info not in self.placed:
+            return HOST, master_dtype(info.dtype)
+        bucket = self.sharded.bucket_of(info)
+        return bucket.device if bucket.stream is None else HOST, bucket.master_dtype
+
+    def upgrade_state(self, optimizer: Optimizer) -> None:
+        """As in torch's own load, let the class upgrade older state.
+
+        It sees empty tensors. A parameter may be in shards, or have a narrower dtype than the
+        state, which must not be made to match it.
+        """
+
+        def empty(info: ParamInfo) -> Tensor:
+            device, dtype = self.stepped_as(info)
+            return torch.empty(0, dtype=dtype, device=device)
+
+        infos = self.groups_of(optimizer)
+        empties: State = {info.param: empty(info) for group in infos for info in group}
+        groups = [[empties[info.param] for info in group] for group in infos]
+        states = [(empties.get(key, key), each) for key, each in optimizer.state.items()]
+
+        def upgrade() -> None:
+            optimizer.__setstate__({key: vars(optimizer)[key] for key in ("state", "param_groups")})
+
+        _call_on(optimizer, groups, states, upgrade)
+
+    @abstractmethod
+    def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[ParamInfo]:
+        """The parameters that a step may change. The same on every rank."""
+
+    @abstractmethod
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        """Prepare for any number of steps. A fused step also ``writes`` those buckets' weights."""
+
+    @abstractmethod
+    def _assign(self, infos: Sequence[ParamInfo]) -> None:
+        """Decide who steps these parameters."""
+
+    @abstractmethod
+    def _local_state(self, info: ParamInfo, whole: State) -> State: ...
+
+    @abstractmethod
+    def _joined_state(self, info: ParamInfo, by_rank: Sequence[State]) -> State: ...
+
+    def _moved(self, info: ParamInfo, state: State, group: dict[str, Any]) -> State:
+        """Copies, in the dtypes and on the devices that torch's ``load_state_dict`` would pick."""
+        device, master_dtype = self.stepped_as(info)
+
+        def move(key: object, tensor: Tensor) -> Tensor:
+            if key != "step":
+                dtype = master_dtype if tensor.is_floating_point() else tensor.dtype
+                return tensor.to(device, dtype, copy=True)
+            if group.get("capturable") or group.get("fused"):
+                return tensor.to(device, torch.float32, copy=True)
+            return tensor.clone()
+
+        return {
+            key: map_tensors(value, lambda t, k=key: move(k, t)) for key, value in state.items()
+        }
+
+
+class Pieces:
+    """This rank's elements of some parameters, as tensors that an optimizer can step.
+
+    Attributes:
+        masters: One for each of ``infos``, in the groups' order. Each carries its gradient.
+        groups: The same, by group.
+    """
+
+    def __init__(self, groups: int) -> None:
+        self.infos: list[ParamInfo] = []
+        self.params: list[Tensor] = []
+        self.masters: list[Tensor] = []
+        self.groups: list[list[Tensor]] = [[] for _ in range(groups)]
+
+    def add(self, info: ParamInfo, group: int, master: Tensor) -> None:
+        self.infos.append(info)
+        self.params.append(info.param)
+        self.masters.append(master)
+        self.groups[group].append(master)
+
+
+class SliceStepper(Stepper):
+    """For elementwise optimizers: each rank steps the slices that fall in its shard.
+
+    It goes bucket by bucket, so that temporaries stay small and an all-gather hides the next step.
+    """
+
+    def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[ParamInfo]:
+        infos = (info for group in self.groups_of(optimizer) for info in group)
+        return [info for info in infos if gradient_of(info) is not None]
+
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        if self._steps_all_at_once(optimizer):
+            pieces = self._all_pieces(optimizer, gradient_of)
+
+            def start(factor: Tensor | None) -> Step:
+                self._step(optimizer, pieces)
+                return _do_nothing
+
+            return start
+        by_bucket = self._by_bucket(optimizer, gradient_of)
+        return lambda factor: lambda bucket: self._step(optimizer, by_bucket[bucket.index])
+
+    def _steps_all_at_once(self, optimizer: Optimizer) -> bool:
+        """Fused kernels make no temporaries, so only an all-gather is a reason to go by bucket."""
+        gathers = self.sharded.shards > 1 and self.sharded.options.stage < 3
+        return not gathers and all(group.get("fused") for group in optimizer.param_groups)
+
+    def _all_pieces(self, optimizer: Optimizer, gradient_of: GradientOf) -> Pieces:
+        pieces = Pieces(len(optimizer.param_groups))
+        for piece in self._cut(optimizer, gradient_of):
+            pieces.add(*piece)
+        return pieces
+
+    def _by_bucket(
+        self, optimizer: Optimizer, gradient_of: GradientOf
+    ) -> Mapping[int | None, Pieces]:
+        by_bucket = defaultdict[int | None, Pieces](partial(Pieces, len(optimizer.param_groups)))
+        for info, group, master in self._cut(optimizer, gradient_of):
+            by_bucket[info.bucket].add(info, group, master)
+        return by_bucket
+
+    def _cut(
+        self, optimizer: Optimizer, gradient_of: GradientOf
+    ) -> Iterator[tuple[ParamInfo, int, Tensor]]:
+        """What this rank has to step."""
+        for group, infos in enumerate(self.groups_of(optimizer)):
+            for info in infos:
+                if self._has_piece(info) and (gradient := gradient_of(info)) is not None:
+                    master = self.sharded.bucket_of(info).master_piece(info)
+                    master.grad = gradient
+                    yield info, group, master
+
+    def _step(self, optimizer: Optimizer, pieces: Pieces) -> None:
+        if not pieces.infos:
+            return
+        # The optimizer fills and changes these dicts in place.
+        states = [state or {} for state in map(optimizer.state.get, pieces.params)]
+        is_new = not all(states)
+        if is_new and type(optimizer) is optim.Adagrad:
+            # In torch 2.11, only its constructor makes state.
+            for master, state in zip(pieces.masters, states, strict=True):
+                state.update(state or optim.Adagrad([master], **optimizer.defaults).state[master])
+        run_step(optimizer, pieces.groups, zip(pieces.masters, states, strict=True))
+        if is_new:
+            filled = zip(pieces.infos, states, strict=True)
+            optimizer.state.update({info.param: state for info, state in filled if state})
+
+    def _assign(self, infos: Sequence[ParamInfo]) -> None:
+        """The layout has decided already."""
+
+    def _local_state(self, info: ParamInfo, whole: State) -> State:
+        if not self._has_piece(info):
+            return {}
+        mine = self.sharded.bucket_of(info).piece_range(info)
+        return {
+            key: info.flattened(value.to_dense())[mine] if is_elementwise(key, value) else value
+            for key, value in whole.items()
+        }
+
+    def _joined_state(self, info: ParamInfo, by_rank: Sequence[State]) -> State:
+        holders = [state for state in by_rank if state]
+        return {
+            key: info.shaped(torch.cat([state[key] for state in holders]))
+            if is_elementwise(key, value)
+            else value
+            for key, value in (holders[0] if holders else {}).items()
+        }
+
+    def _has_piece(self, info: ParamInfo) -> bool:
+        """A parameter with no elements is stepped everywhere, so that its steps are counted."""
+        if info.bucket is None:
+            return False
+        return not info.span or self.sharded.buckets[info.bucket].places[info].stop > 0
+
+
+class FusedStepper(SliceStepper):
+    """Our own optimizers clip, and write the 16-bit weights, in the pass that they make anyway."""
+
+    takes_factor = True
+
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+        is_lamb, is_sharded = isinstance(optimizer, Lamb), self.sharded.shards > 1
+        by_bucket_helps = is_sharded and not self._steps_all_at_once(optimizer)
+        if not is_lamb and (by_bucket_helps or self.sharded.options.offload):
+            by_bucket = self._by_bucket(optimizer, gradient_of)
+            passes = {
+                index: self._pass(optimizer, pieces, writes) for index, pieces in by_bucket.items()
+            }
+            return lambda factor: lambda bucket: passes.get(bucket.index, _do_nothing)(factor)
+
+        # All buckets at once: nothing is to travel, or LAMB needs each tensor's norm first.
+        pieces = self._all_pieces(optimizer, gradient_of)
+        infos = list(self.may_change(optimizer, gradient_of)) if is_lamb and is_sharded else []
+        add_up = self._adder(pieces.infos, infos) if infos else None
+        run = self._pass(optimizer, pieces, writes, add_up)
+
+        def start(factor: Tensor | None) -> Step:
+            run(factor)
+            if add_up is not None and not pieces.infos:
+                add_up(torch.empty(0, 2, dtype=torch.float64, device="cpu"))
+            return _do_nothing
+
+        return start
+
+    def _pass(
+        self,
+        optimizer: Optimizer,
+        pieces: Pieces,
+        writes: Set[Bucket],
+        add_up: _AddUp | None = None,
+    ) -> Callable[[Tensor | None], None]:
+        """One call of the optimizer, given the gradients' factor."""
+        assert isinstance(optimizer, ShardableOptimizer)
+        written: dict[Bucket, dict[int, ParamInfo]] = defaultdict(dict)
+        for info, master in zip(pieces.infos, pieces.masters, strict=True):
+            if (bucket := self.sharded.bucket_of(info)) in writes:
+                written[bucket][id(master)] = info
+
+        def copies_in(shard_of: Callable[[Bucket], Tensor]) -> dict[int, Tensor]:
+            shards = {bucket: shard_of(bucket) for bucket in written}
+            return {k: shards[b][b.places[i]] for b in written for k, i in written[b].items()}
+
+        # Offloaded masters meet their 16-bit weights in a new buffer at every step.
+        lasting = None if self.sharded.options.offload else copies_in(attrgetter("shard"))
+
+        def run(factor: Tensor | None) -> None:
+            with ExitStack() as stack:
+                copies = lasting
+                if copies is None:
+                    copies = copies_in(lambda bucket: stack.enter_context(bucket.on_host()))
+                optimizer._fused_args = FusedStepArgs(copies, factor, add_up, are_cut_alike=True)
+                stack.callback(setattr, optimizer, "_fused_args", FusedStepArgs())
+                self._step(optimizer, pieces)
+
+        return run
+
+    def _adder(self, mine: Sequence[ParamInfo], all_infos: Sequence[ParamInfo]) -> _AddUp:
+        """Its table has a row for each of this rank's pieces. So has the sum over the ranks."""
+        sharded = self.sharded
+        row_of = {info: row for row, info in enumerate(all_infos)}
+        rows = torch.tensor([row_of[info] for info in mine], dtype=torch.long, device="cpu")
+        rows = rows.to(sharded.device, non_blocking=True)
+
+        def add_up(table: Tensor) -> Tensor:
+            everyone = table.new_zeros(len(all_infos), table.shape[1], device=sharded.device)
+            everyone.index_copy_(0, rows, table.to(sharded.device))
+            sharded.comm.all_reduce(everyone.view(-1), cargo="other").wait()
+            return everyone.index_select(0, rows).to(table.device)
+
+        return add_up
+
+
+class SparseStepper(SliceStepper):
+    """For SparseAdam: elementwise, but only on the rows that some rank has used."""
+
+    def _step(self, optimizer: Optimizer, pieces: Pieces) -> None:
+        dense = [master.grad for master in pieces.masters]
+        try:
+            for info, master in zip(pieces.infos, pieces.masters, strict=True):
+                assert master.grad is not None
+                master.grad = self._in_used_rows(info, master.grad)
+            super()._step(optimizer, pieces)
+        finally:
+            for master, gradient in zip(pieces.masters, dense, strict=True):
+                master.grad = gradient
+
+    def _in_used_rows(self, info: ParamInfo, gradient: Tensor) -> Tensor:
+        """Zeros in a used row count: they decay its moments."""
+        bucket = self.sharded.bucket_of(info)
+        assert isinstance(bucket, SparseBucket)
+        columns = torch.arange(bucket.row_length, device=gradient.device)
+        places = (bucket.used_rows.nonzero() * bucket.row_length + columns).view(1, -1)
+        return torch.sparse_coo_tensor(
+            places, gradient[places[0]], gradient.shape, is_coalesced=True, check_invariants=False
+        )
+
+
+def run_step(
+    optimizer: Optimizer,
+    groups: Sequence[list[Tensor]],
+    states: Iterable[tuple[Tensor, State]],
+    /,
+    **arguments: Any,
+) -> State:
+    """Call the optimizer's own ``step`` on other tensors, and return their state afterwards."""
+    # torch wraps the class's step to run hooks. The wrapper's step has run those, once.
+    step: Any = type(optimizer).step
+    step = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return _call_on(optimizer, groups, states, partial(step, optimizer, **arguments))
+
+
+def _call_on(
+    optimizer: Optimizer,
+    groups: Sequence[list[Tensor]],
+    states: Iterable[tuple[Tensor, State]],
+    call: Callable[[], object],
+) -> State:
+    users_params = [group["params"] for group in optimizer.param_groups]
+    users_state = optimizer.state
+    optimizer.state = working = defaultdict(dict, states)
+    for group, tensors in zip(optimizer.param_groups, groups, strict=True):
+        group["params"] = tensors
+    try:
+        call()
+    finally:
+        optimizer.state = users_state
+        for group, params in zip(optimizer.param_groups, users_params, strict=True):
+            group["params"] = params
+    return working
+
+
+def is_elementwise(key: object, value: object) -> bool:
+    return isinstance(value, Tensor) and key not in _ONE_A_TENSOR
+
+
+def map_tensors(value: Any, change: Callable[..., Tensor]) -> Any:
+    """A copy of nested lists, tuples and dicts, with ``change`` applied to each tensor."""
+    return torch.utils._pytree.tree_map_only(Tensor, change, value)
+
+
+def to_host(value: Any) -> Any:
+    return map_tensors(value, lambda tensor: tensor.detach().to(HOST, copy=True))
+
+
+def _do_nothing(_: object) -> None:
+    return None

@@ -1,0 +1,198 @@
+"""The outside of a wrapper, and the optimizers inside it."""
+
+import copy
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import MappingProxyType, MethodType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer, SparseAdam
+
+from distopt.zero.model import ShardedModel
+from distopt.zero.steppers import (
+    ELEMENTWISE,
+    OURS,
+    FusedStepper,
+    SliceStepper,
+    SparseStepper,
+    Stepper,
+)
+from distopt.zero.whole_tensors import WholeTensorStepper
+
+_GUARDED = ("step", "state_dict", "load_state_dict")
+_USE_THE_WRAPPER = (
+    "This optimizer is wrapped by ZeroOptimizer, and holds only this rank's shard. Call "
+    "step(), state_dict() and load_state_dict() on the wrapper: "
+    "`optimizer = distopt.ZeroOptimizer(model, optimizer)`."
+)
+
+
+class Wrapper(Optimizer):
+    """A real ``torch.optim.Optimizer``, with the groups and hooks of those inside.
+
+    The group dicts are their own, so a scheduler on either sets the learning rate.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = optimizers
+        defaults = {
+            key: value
+            for key, value in (optimizers[0].defaults if optimizers else {}).items()
+            if all(key in each.defaults for each in optimizers)
+        }
+        # Optimizer.__init__ would make groups. This sets up only the hooks.
+        super().__setstate__({"defaults": defaults})
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        if len(self._optimizers) == 1:
+            return self._optimizers[0].param_groups
+        return [group for each in self._optimizers for group in each.param_groups]
+
+    @property
+    def state(self) -> Mapping[Any, Any]:  # type: ignore[override]
+        """This rank's part of the state, by parameter. Around a list, it is read-only."""
+        if len(self._optimizers) == 1:
+            return self._optimizers[0].state
+        states = (each.state.items() for each in self._optimizers)
+        return MappingProxyType({key: value for items in states for key, value in items})
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            if set_to_none:
+                for param in parameters_of(self):
+                    param.grad = None
+            elif grads := [param.grad for param in parameters_of(self) if param.grad is not None]:
+                with torch.no_grad():
+                    torch._foreach_zero_(grads)
+
+    @contextmanager
+    def _stepping(self, closure: Callable[[], Any] | None) -> Iterator[Any]:
+        """Yields the closure's loss. torch runs the wrapper's own step hooks, and this the rest."""
+        for each in self._optimizers:
+            # A scheduler on this optimizer warns unless it sees that a step came first.
+            each._opt_called = True  # type: ignore[attr-defined]
+            for before in each._optimizer_step_pre_hooks.values():
+                before(each, (each,), {})
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            yield loss
+        for each in self._optimizers:
+            for after in each._optimizer_step_post_hooks.values():
+                after(each, (each,), {})
+
+    def _saved_with_hooks(self, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        for each in (*self._optimizers, self):
+            for before in each._optimizer_state_dict_pre_hooks.values():
+                before(each)
+        saved = save()
+        for each in (*self._optimizers, self) if saved else ():
+            for after in each._optimizer_state_dict_post_hooks.values():
+                saved = after(each, saved) or saved
+        return saved
+
+    def _load_with_hooks(
+        self, saved: dict[str, Any], load: Callable[[dict[str, Any]], None]
+    ) -> None:
+        saved = saved.copy() if isinstance(saved, dict) else saved
+        for each in (self, *self._optimizers):
+            for before in each._optimizer_load_state_dict_pre_hooks.values():
+                saved = before(each, saved) or saved
+        load(saved)
+        for each in (*self._optimizers, self):
+            for after in each._optimizer_load_state_dict_post_hooks.values():
+                after(each)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            f"A {type(self).__name__} can't be pickled or copied: each rank holds only a shard. "
+            "Save its state_dict()."
+        )
+
+
+class Wrapped(NamedTuple):
+    optimizer: Optimizer
+    stepper: Stepper
+
+    def is_fused(self) -> bool:
+        """Whether it steps with kernels of our own."""
+        groups = self.optimizer.param_groups
+        return isinstance(self.stepper, FusedStepper) and all(group["fused"] for group in groups)
+
+
+class _Guard:
+    """Takes the place of the methods that would be wrong on sharded state."""
+
+    def __init__(self, stepper: Stepper, message: str) -> None:
+        self.stepper, self.message = stepper, message
+
+    def __reduce__(self) -> NoReturn:
+        _refuse(self)
+
+
+def _refuse(guard: _Guard, /, *args: object, **kwargs: object) -> NoReturn:
+    raise RuntimeError(guard.message)
+
+
+# Without this mark a scheduler would patch the method, or warn that someone else has.
+_refuse._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+
+def stepper_for(optimizer: Optimizer) -> type[Stepper]:
+    if type(optimizer) in OURS:
+        return FusedStepper
+    if type(optimizer) is SparseAdam:
+        return SparseStepper
+    return SliceStepper if type(optimizer) in ELEMENTWISE else WholeTensorStepper
+
+
+def steps_whole_tensors(optimizer: Optimizer) -> bool:
+    return stepper_for(optimizer) is WholeTensorStepper
+
+
+def divide(optimizer: Optimizer, sharded: ShardedModel) -> Wrapped:
+    """Shard the optimizer's state."""
+    stepper = stepper_for(optimizer)(sharded)
+    stepper.place(optimizer)
+    return Wrapped(optimizer, stepper)
+
+
+def guard(wrapped: Wrapped, message: str = _USE_THE_WRAPPER) -> None:
+    """Make the optimizer's own methods raise."""
+    refusal = MethodType(_refuse, _Guard(wrapped.stepper, message))
+    vars(wrapped.optimizer).update(dict.fromkeys(_GUARDED, refusal))
+    # copy.deepcopy and pickle look this up on the instance. They would copy one shard.
+    vars(wrapped.optimizer)["__reduce_ex__"] = refusal
+
+
+def stepper_of(optimizer: Optimizer) -> Stepper | None:
+    """How an earlier wrapper divided this optimizer, if one has."""
+    holder = getattr(vars(optimizer).get("step"), "__self__", None)
+    return holder.stepper if isinstance(holder, _Guard) else None
+
+
+def is_wrapped(optimizer: Optimizer) -> bool:
+    return stepper_of(optimizer) is not None
+
+
+def make_whole(optimizer: Optimizer, phase: str) -> None:
+    """Undo an earlier wrapper's division. Collective."""
+    if (stepper := stepper_of(optimizer)) is not None:
+        optimizer.state = defaultdict(dict, stepper.whole_state(optimizer, phase, None))
+        for name in (*_GUARDED, "__reduce_ex__"):
+            del vars(optimizer)[name]
+
+
+def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    return itertools.chain(*[group["params"] for group in optimizer.param_groups])
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a group's hyperparameters."""
+    return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
