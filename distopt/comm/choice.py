@@ -56,7 +56,9 @@ def resolve_group(group: "dist.ProcessGroup | None") -> "dist.ProcessGroup | Non
     return None
 
 
-def choose_transport(group: "dist.ProcessGroup | None", device: torch.device) -> str:
+def choose_transport(
+    group: "dist.ProcessGroup | None", device: torch.device, *, shm: bool = True
+) -> str:
     """The name of the transport for tensors on ``device``.
 
     ``DISTOPT_TRANSPORT`` forces one. A device that the group has no backend for, such as the CPU
@@ -72,7 +74,7 @@ def choose_transport(group: "dist.ProcessGroup | None", device: torch.device) ->
     # Of the other backends, MPI can't take a mean.
     if backend not in (None, "gloo", "mpi"):
         return "native"
-    return "shm" if device.type == "cpu" else "gloo"
+    return "shm" if shm and device.type == "cpu" else "gloo"
 
 
 def forced_transport() -> str:

@@ -84,6 +84,7 @@ class Communicator:
     Attributes:
         channel: The group's control channel, which all its communicators share.
         pool: Buffers for what travels.
+        prefers_shm: Whether CPU ranks on one host spend a few MiB on shared memory, for speed.
     """
 
     def __init__(
@@ -96,7 +97,7 @@ class Communicator:
     ) -> None:
         self.group, self.channel = group, connect(group, phase)
         self.rank, self.size = self.channel.rank, self.channel.size
-        self.pool = Pool()
+        self.pool, self.prefers_shm = Pool(), True
         self._advice = advice
         self._number = next(self.channel.serial_numbers) if numbered else 0
         self._transports: dict[torch.device, Transport] = {}
@@ -150,7 +151,7 @@ class Communicator:
     def transport(self, device: torch.device) -> Transport:
         """What moves tensors on ``device``. The first call for a device is collective."""
         if device not in self._transports:
-            kind = TRANSPORTS[choose_transport(self.group, device)]
+            kind = TRANSPORTS[choose_transport(self.group, device, shm=self.prefers_shm)]
             self._transports[device] = kind(self.channel, self.group, self.pool.take)
         return self._transports[device]
 

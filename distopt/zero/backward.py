@@ -186,16 +186,16 @@ class GradientHooks(Participant):
         if info in self._expected and self._arrived[info] <= self._expected[info]:
             self._missing[bucket.index] -= 1
             is_complete = self._missing[bucket.index] == 0
+        if current is not None and (is_complete or not current.has_started):
+            if is_complete:
+                current.note_complete(bucket.index)
+            if self.schedule.units:
+                self.take_turn().advance()
+            else:
+                run.advance(force=False)
+        # It has to wait, and autograd's tensors would be a second copy of its gradients.
         if is_complete and bucket.in_place and bucket.has_unreduced:
             bucket.accumulate()
-        if current is None or (current.has_started and not is_complete):
-            return
-        if is_complete:
-            current.note_complete(bucket.index)
-        if self.schedule.units:
-            self.take_turn().advance()
-        else:
-            run.advance(force=False)
 
     def _fingerprint(self) -> Fingerprint:
         weight = None if _Current.context is None else self.gradients.total_weight

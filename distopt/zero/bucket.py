@@ -19,7 +19,7 @@ from torch import Tensor
 
 from distopt.comm.communicator import Cargo, Communicator, Wire
 from distopt.comm.handles import Handle
-from distopt.comm.streams import SideStream
+from distopt.comm.streams import HOST, SideStream
 from distopt.precision.masters import absorb_edits, master_dtype
 from distopt.zero.layout import join_adjacent, overlap, shard_range
 from distopt.zero.params import Options, ParamInfo
@@ -302,17 +302,18 @@ class Bucket:
     def reduce_grads(self, wire: Wire | None) -> None:
         """Start the reduce-scatter, or at stage 0 the all-reduce. Collective."""
         comm, self.has_unreduced = self.comm, False
-        if self.in_place:
+        # The host saves a copy, and never touches the pages of the other ranks' parts.
+        is_direct = self._is_empty and self.shards > 1 and self.device == HOST
+        if self.in_place and not is_direct:
             reduce: Any = comm.all_reduce if self.shards == 1 else comm.reduce_scatter
             self._reduction = reduce(self.accumulate(), wire, mean=True)
             return
-        if self._whole is None:
-            copy_in = partial(self._copy_in, self._local, self._factor)
+        if self._whole is None or self.in_place:
+            copy_in, self._local = partial(self._copy_in, self._local, self._factor), {}
         else:
-            copy_in = partial(_copy_from, self.accumulate())
-        self._local, self._whole = {}, None
+            copy_in, self._whole = partial(_copy_from, self.accumulate()), None
         if self._is_empty and self.stream is None:
-            self._arriving = _with_memory(self.grad, len(self.own))
+            self._arriving = self.grad
         else:
             self._arriving = comm.pool.take(len(self.own), self.master_dtype, self.device)
         if self.shards > 1:
@@ -341,13 +342,10 @@ class Bucket:
             arrived.add_(earlier)
         return self.stream.copy(self.grad, arrived)
 
-    def clear_grads(self, *, free: bool = False) -> None:
-        """Forget all gradients, with no kernel. ``free`` gives up their memory until the next."""
+    def clear_grads(self) -> None:
+        """Forget all gradients, with no kernel."""
         self._local, self._is_empty, self.has_unreduced = {}, True, False
         self._whole = self._whole if self.in_place else None
-        if free and self.stream is None:
-            # The views stay, and nothing reads them while the bucket is empty.
-            self.grad.untyped_storage().resize_(0)
 
     def zero_grads(self, infos: Collection[ParamInfo]) -> None:
         self._local = {info: grad for info, grad in self._local.items() if info not in infos}
@@ -370,9 +368,7 @@ class Bucket:
         assert self._whole is not None
         is_empty, is_reduced = self._is_empty, self._is_reduced
         self._is_empty = self._is_reduced = False
-        if is_empty:
-            _with_memory(self._whole, self.length)
-        elif is_reduced and self.shards > 1:
+        if is_reduced and not is_empty and self.shards > 1:
             self.grad.mul_(self.shards)
             torch._foreach_zero_([self._whole[: self.own.start], self._whole[self.own.stop :]])
         return is_empty
@@ -422,12 +418,6 @@ def slice_storage(storage: torch.UntypedStorage, start: int, stop: int) -> torch
 def _share_part(storage: torch.UntypedStorage, start: int, nbytes: int) -> tuple[Any, ...]:
     device, handle, _, offset, *rest = storage._share_cuda_()
     return device, handle, nbytes, offset + start, *rest
-
-
-def _with_memory(flat: Tensor, length: int) -> Tensor:
-    if (storage := flat.untyped_storage()).nbytes() == 0:
-        storage.resize_(length * flat.itemsize)
-    return flat
 
 
 def _copy_from(whole: Tensor, start: int, target: Tensor) -> None:

@@ -97,7 +97,7 @@ class Gradients:
         self.pending.clear()
         return used
 
-    def keep_only(self, kept: set[ParamInfo], *, free: bool = False) -> None:
+    def keep_only(self, kept: set[ParamInfo]) -> None:
         """Forget the gradients that the user has cleared."""
         has_changed = self._has_failed or not (self.live <= kept and self.pending <= kept)
         if not self.live <= kept:
@@ -108,7 +108,7 @@ class Gradients:
         self._has_failed = False
         for bucket in self.buckets:
             if kept.isdisjoint(bucket.infos):
-                bucket.clear_grads(free=free)
+                bucket.clear_grads()
             elif has_changed and (cleared := set(bucket.infos) - kept):
                 bucket.zero_grads(cleared)
 

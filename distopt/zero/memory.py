@@ -61,8 +61,7 @@ class Memory:
 
     Attributes:
         weights: The model's parameters. At stage 3, this rank's shards of them.
-        gradients: Where gradients add up, in fp32 for a 16-bit model. They count also while
-            ``zero_grad`` has freed them.
+        gradients: Where gradients add up, in fp32 for a 16-bit model.
         optimizer: The optimizer's state, and the master weights if they are a separate copy.
         buffers: The model's own buffers, and room for what is held only for a moment: the buckets
             that are on their way, and at stage 3 the gathered units. Worked out from the layout.

@@ -142,7 +142,6 @@ class ZeroOptimizer(Wrapper):
         """Clear the gradients of the optimizer's parameters. ``model.zero_grad()`` works too."""
         self._core.check_in_use()
         super().zero_grad(set_to_none)
-        self._core.proxies.free_cleared()
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None) -> None:
         """``loss.backward()``, with the loss scale, and for batches of different sizes.

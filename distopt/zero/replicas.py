@@ -15,6 +15,7 @@ from distopt.comm.choice import choose_transport
 from distopt.comm.communicator import Cargo, Communicator
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.comm.handles import Handle
+from distopt.comm.streams import HOST
 from distopt.zero.bucket import Bucket
 from distopt.zero.core import Core, Update
 from distopt.zero.guards import checks
@@ -64,12 +65,23 @@ class _InPlaceBucket(Bucket):
         return self._pieces[info]
 
     def all_gather_params(self, changed: Sequence[ParamInfo], cargo: Cargo) -> Handle:
-        full = self.comm.pool.take(self.length, self.dtype, self.device)
+        pieces, self._pieces = {info: self.master_piece(info) for info in changed}, {}
+        # A buffer would leave a hole in the host's heap, and there a collective costs no kernel.
+        if self.device == HOST and all(i.param.stride() == i.strides for i in changed):
+            starts = range(0, self.length, len(self.own) or 1)
+            handles = [
+                self.comm.broadcast(_elements(info, info.param, range(at, at + starts.step)), rank)
+                for info in changed
+                for rank, at in enumerate(starts)
+            ]
+            for handle in handles:
+                handle.wait()
+            torch.autograd.graph.increment_version([info.param for info in changed])
+            return Handle()
+        full = self.empty(self.length)
         own, views = self.own_part(full), dict(zip(self.infos, self.views(full), strict=True))
-        pieces = list(map(self.master_piece, changed))
-        torch._foreach_copy_([own[self.places[info]] for info in changed], pieces)
-        self._pieces.clear()
-        # It waits here, so that only one bucket's worth of memory is added to the weights.
+        torch._foreach_copy_([own[self.places[info]] for info in changed], [*pieces.values()])
+        # It waits here, so one buffer exists at a time, and none beside the activations.
         self.comm.all_gather(full, cargo).wait()
         torch._foreach_copy_([info.param for info in changed], [views[info] for info in changed])
         return Handle()
@@ -121,6 +133,7 @@ class ReplicaCore(Core):
     def __init__(self, optimizer: Optimizer, comm: Communicator, phase: str, *, as_views: bool):
         super().__init__(comm, [optimizer])
         self.optimizer, self._as_views = optimizer, as_views
+        comm.prefers_shm = as_views
         self.consolidated: dict[str, Any] | None = None
         self.outdated_by: str | None = None
         self.loaded: dict[str, Any] = {}

@@ -72,9 +72,6 @@ class SparseBucket(Bucket):
             self.used_rows[places] = True
         self.has_unreduced = self._is_empty = False
 
-    def clear_grads(self, *, free: bool = False) -> None:
-        super().clear_grads()
-
     def zero_grads(self, infos: Collection[ParamInfo]) -> None:
         super().zero_grads(infos)
         self.used_rows.zero_()

@@ -187,7 +187,9 @@ class GradProxies:
                 for info in sharded.infos
                 if info not in kept and info.param.grad is not None and sharded.is_trained(info)
             }
-            self._keep_only(kept, free=False)
+            self.tickets = {info: self.tickets[info] for info in kept}
+            self._exposed &= kept
+            gradients.keep_only(kept)
             gradients.apply_deferred()
             for info, grad in assigned.items():
                 self.assign(info, grad)
@@ -197,12 +199,6 @@ class GradProxies:
         self.gradients.add(info, self.sharded.bucket_of(info), grad, 1.0)
         info.param.grad = None
         self.attach(info)
-
-    def free_cleared(self) -> None:
-        """After ``zero_grad``, so that the next forward has the memory, as in plain PyTorch."""
-        if not (self.gradients.in_backward or self.gradients.in_step or self._is_whole):
-            with DisableTorchFunctionSubclass():
-                self._keep_only(self._kept(), free=True)
 
     def fingerprint(self) -> Fingerprint:
         """What must be the same on every rank before gradients are combined."""
@@ -302,11 +298,6 @@ class GradProxies:
             for (info, ticket), grad in zip(self.tickets.items(), grads, strict=True)
             if type(grad) is GradProxy and grad.ticket is ticket
         }
-
-    def _keep_only(self, kept: set[ParamInfo], *, free: bool) -> None:
-        self.tickets = {info: self.tickets[info] for info in kept}
-        self._exposed &= kept
-        self.gradients.keep_only(kept, free=free)
 
     def _copy_of(self, grad: Tensor) -> Tensor:
         """A gradient that the user has assigned, and may change or assign again."""
