@@ -140,7 +140,7 @@ def _write(
     try:
         return ranks.share("writing", write)
     except BaseException:
-        # Rank 0 publishes only after a meeting that this rank will now never reach.
+        # Rank 0 publishes only after a handshake that this rank will now never reach.
         _discard(shard)
         raise
 

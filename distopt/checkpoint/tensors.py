@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from distopt.comm.streams import HOST
-from distopt.zero import ShardedParameter, checksum
+from distopt.comm.summaries import checksum
+from distopt.zero import ShardedParameter
 
 #: The unit of reading: each block of a piece has a checksum of its own.
 BLOCK_BYTES = 2**19

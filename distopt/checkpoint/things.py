@@ -14,12 +14,12 @@ from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.tensors import identity_of
 from distopt.checkpoint.values import show
 from distopt.comm.fingerprint import Topic
+from distopt.optim.wrapper import parameters_of
 from distopt.zero import (
     ShardedOptimizer,
     ShardedParameter,
     ShardView,
     is_wrapped,
-    parameters_of,
     without_gathering,
 )
 

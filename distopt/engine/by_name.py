@@ -14,7 +14,7 @@ from distopt.engine import schedules
 from distopt.engine.checks import nearest
 from distopt.optim.like_deepspeed import FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
-from distopt.zero import Wrapper, settings_of
+from distopt.optim.wrapper import Wrapper, settings_of
 
 _ONE_BIT = ("onebitadam", "zerooneadam", "onebitlamb")
 

@@ -17,7 +17,7 @@ from distopt.engine.loader import DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.precision import call_model
-from distopt.zero import parameters_of
+from distopt.optim.wrapper import parameters_of
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config

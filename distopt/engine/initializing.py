@@ -19,13 +19,8 @@ from distopt.engine.loader import Collate, DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.precision import build_scaler, weights_dtype, wire_dtype
-from distopt.zero import (
-    check_model,
-    default_capacity,
-    parameters_of,
-    sparse_embeddings,
-    steps_whole_tensors,
-)
+from distopt.optim.wrapper import parameters_of
+from distopt.zero import check_model, default_capacity, sparse_embeddings, steps_whole_tensors
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config

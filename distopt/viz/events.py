@@ -152,7 +152,7 @@ def _collectives(events: Sequence[Event]) -> list[Span]:
     last = max((event.end for event in events), default=0.0)
     ours += [Span(kind, start, last) for kind, starts in flying.items() for start in starts]
 
-    # What a backend starts during one of our collectives or meetings is taken for a part of it.
+    # What a backend starts during one of our collectives or handshakes counts as part of it.
     covers = ours + [Span("", e.start, e.end) for e in events if e.name == PREFIX + "meet"]
     return ours + [
         Span(_kind(event.name), event.start, event.end)

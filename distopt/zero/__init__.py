@@ -5,7 +5,6 @@ folders use only the names below.
 """
 
 from distopt.zero.guards.checks import check_model
-from distopt.zero.guards.edits import checksum
 from distopt.zero.guards.sharded_param import ShardedParameter
 from distopt.zero.layout import default_capacity
 from distopt.zero.memory import STATE_TENSORS, Memory, estimate_memory
@@ -19,13 +18,7 @@ from distopt.zero.shard_view import (
     Span,
     without_gathering,
 )
-from distopt.zero.wrapper import (
-    Wrapper,
-    is_wrapped,
-    parameters_of,
-    settings_of,
-    steps_whole_tensors,
-)
+from distopt.zero.wrapped import is_wrapped, steps_whole_tensors
 
 __all__ = [
     "STATE_TENSORS",
@@ -35,16 +28,12 @@ __all__ = [
     "ShardedParameter",
     "ShardedState",
     "Span",
-    "Wrapper",
     "ZeroOptimizer",
     "ZeroRedundancyOptimizer",
     "check_model",
-    "checksum",
     "default_capacity",
     "estimate_memory",
     "is_wrapped",
-    "parameters_of",
-    "settings_of",
     "sparse_embeddings",
     "steps_whole_tensors",
     "without_gathering",

@@ -1,7 +1,7 @@
 """``Core``: what lies behind a wrapper, and the handshake that opens its collective calls."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from distopt.comm.communicator import Communicator
 from distopt.comm.fingerprint import Fingerprint
 from distopt.comm.spans import span
+from distopt.optim.wrapper import parameters_of
 from distopt.precision.scalers import LossScaler
 from distopt.zero.backward import GradientHooks
 from distopt.zero.gradients import Gradients
@@ -31,7 +32,7 @@ from distopt.zero.schedule import Schedule
 from distopt.zero.sparse import SparseBucket
 from distopt.zero.stage3 import Stage3
 from distopt.zero.steppers import GradientOf
-from distopt.zero.wrapper import Wrapped, divide, guard, parameters_of
+from distopt.zero.wrapped import divide, guard
 
 #: Those that are in use.
 CORES: "weakref.WeakSet[ZeroCore]" = weakref.WeakSet()
@@ -243,7 +244,7 @@ class Update:
     """
 
     def __init__(self, core: Core, gradient_of: GradientOf) -> None:
-        wrapped: Sequence[Wrapped] = core.wrapped
+        wrapped = core.wrapped
         changing = [set(each.stepper.may_change(each.optimizer, gradient_of)) for each in wrapped]
         by_any = set().union(*changing)
         unfused = [s for s, each in zip(changing, wrapped, strict=True) if not each.is_fused()]
@@ -261,9 +262,7 @@ class Update:
             if bucket.has_rounded_copy() and all(s.isdisjoint(bucket.infos) for s in unfused)
         }
         self._sparse = [bucket for bucket in self._changes if isinstance(bucket, SparseBucket)]
-        self._starts: list[Callable[..., Any]] = [
-            stepper.plan(optimizer, gradient_of, self._fused) for optimizer, stepper in wrapped
-        ]
+        self._calls = [stepper.plan(each, gradient_of, self._fused) for each, stepper in wrapped]
 
     def run(self, factor: Tensor | None = None) -> None:
         """Step bucket by bucket. An all-gather travels while the next is stepped. Collective."""
@@ -272,17 +271,21 @@ class Update:
                 sparse.before_step()
             for bucket in self._changes.keys() - self._fused:
                 bucket.read_master()
-            steps = [start(factor) for start in self._starts]
+            self._call(None, factor)
         gathers = []
         for bucket, infos in self._changes.items():
             with span("update"):
-                for step in steps:
-                    step(bucket)
+                self._call(bucket.index, factor)
             write = bucket.all_gather_params if bucket in self._fused else bucket.write_master
             gathers.append(write(infos, "weights"))
         for gather in gathers:
             gather.wait()
         self._edits.accept()
+
+    def _call(self, key: int | None, factor: Tensor | None) -> None:
+        for calls in self._calls:
+            if key in calls:
+                calls[key](factor)
 
 
 def release(sharded: ShardedModel, stage3: Stage3 | None, device: torch.device | None) -> None:

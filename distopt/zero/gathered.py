@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from distopt.comm.control import name_ranks
 from distopt.comm.fingerprint import Topic
+from distopt.comm.summaries import checksum
 from distopt.zero.bucket import Bucket, State
 from distopt.zero.core import CORES, ZeroCore
-from distopt.zero.guards.edits import checksum
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo, mask_of
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from distopt.comm.control import ControlChannel
+from distopt.comm.summaries import from_masks, to_mask
 from distopt.precision.scalers import LossScaler
 from distopt.zero.bucket import Bucket
-from distopt.zero.layout import from_masks, to_mask
 from distopt.zero.params import ParamInfo, mask_of
 from distopt.zero.schedule import Schedule, in_backward
 

@@ -109,19 +109,6 @@ def assign_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
     return owners
 
 
-def to_mask(indices: Iterable[int]) -> int:
-    """A set of small numbers as the bits of one, which keeps a handshake short."""
-    return sum([1 << index for index in set(indices)])
-
-
-def from_masks(masks: Iterable[int]) -> list[int]:
-    """The numbers in any of the masks, in order."""
-    union = 0
-    for mask in set(masks):
-        union |= mask
-    return [index for index, bit in enumerate(reversed(f"{union:b}")) if bit == "1"]
-
-
 def _is_full(plan: Plan, item: Item, capacity: int) -> bool:
     # A few small tensors ride with a large one, and don't take a collective of their own.
     filled = plan.length * item.gradient_bytes

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from distopt.comm.communicator import Communicator, Traffic
 from distopt.comm.spans import span
+from distopt.optim.wrapper import Wrapper
 from distopt.precision.norms import clip_factor, join_norms, total_norm
 from distopt.precision.scalers import LossScaler
 from distopt.zero import state_dict as state_dicts
@@ -24,7 +25,6 @@ from distopt.zero.meta import Init
 from distopt.zero.params import Options, ParamInfo
 from distopt.zero.setup import Arguments, move_buffers, wrap
 from distopt.zero.units import UnitChoice
-from distopt.zero.wrapper import Wrapper
 
 _MODEL_PARALLEL = "a norm over the model-parallel group"
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from distopt.comm.summaries import to_mask
 from distopt.precision.masters import SIXTEEN_BIT, master_dtype
-from distopt.zero.layout import Item, Plan, default_capacity, plan_buckets, to_mask
+from distopt.zero.layout import Item, Plan, default_capacity, plan_buckets
 
 ROOT_UNIT = 0
 

@@ -14,12 +14,12 @@ from torch.optim import Optimizer
 
 from distopt.comm.choice import resolve_group
 from distopt.comm.communicator import Communicator
+from distopt.optim.wrapper import Wrapper, parameters_of, settings_of
 from distopt.zero.guards.checks import check_supported, describe_state
 from distopt.zero.join import UnevenInputs
 from distopt.zero.replicas import ReplicaCore
 from distopt.zero.state_dict import gather_state, load_state, match_parameters
 from distopt.zero.steppers import map_tensors
-from distopt.zero.wrapper import Wrapper, parameters_of, settings_of
 
 _BUILDING = "ZeroRedundancyOptimizer()"
 _UNEVEN_INPUTS = "For uneven inputs, train inside `with Join([ddp, optimizer]):`."

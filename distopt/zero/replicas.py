@@ -16,16 +16,18 @@ from distopt.comm.communicator import Cargo, Communicator
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.comm.handles import Handle
 from distopt.comm.streams import HOST
+from distopt.comm.summaries import checksum
+from distopt.optim.wrapper import parameters_of
 from distopt.zero.bucket import Bucket
 from distopt.zero.core import Core, Update
 from distopt.zero.guards import checks
-from distopt.zero.guards.edits import NOBODY, Joined, checksum
+from distopt.zero.guards.edits import NOBODY, Joined
 from distopt.zero.layout import overlap, shard_range
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import Options, ParamInfo, collect_params, dense_strides
 from distopt.zero.steppers import Stepper
 from distopt.zero.whole_tensors import WholeTensorStepper
-from distopt.zero.wrapper import Wrapped, guard, make_whole, parameters_of, stepper_of
+from distopt.zero.wrapped import Wrapped, guard, make_whole, stepper_of
 
 # As in torch's class, 16-bit weights are stepped in 16 bits. State dicts then fit it.
 _OPTIONS = Options(stage=1, has_masters=False)

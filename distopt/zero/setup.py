@@ -17,19 +17,19 @@ from distopt.comm import world
 from distopt.comm.choice import choose_transport, resolve_group
 from distopt.comm.communicator import Communicator
 from distopt.comm.streams import HOST
+from distopt.comm.summaries import from_masks, to_mask
 from distopt.precision.scalers import LossScaler
 from distopt.zero.bucket import Bucket
 from distopt.zero.core import CORES, ZeroCore, release
 from distopt.zero.guards import checks
 from distopt.zero.guards.sharded_param import OWNERS
-from distopt.zero.layout import from_masks, to_mask
 from distopt.zero.meta import Filler, Init, meta_tensors
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import Options, ParamInfo, bucketed, collect_params
 from distopt.zero.schedule import Schedule
 from distopt.zero.stage3 import Stage3
 from distopt.zero.units import UnitChoice, Units, find_units
-from distopt.zero.wrapper import make_whole
+from distopt.zero.wrapped import make_whole
 
 _PHASE = "ZeroOptimizer()"
 _ADVICE = (

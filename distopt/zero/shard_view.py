@@ -23,7 +23,7 @@ from distopt.zero.stage3 import Stage3
 from distopt.zero.state_dict import check_state_is_all
 from distopt.zero.steppers import State, is_elementwise
 from distopt.zero.whole_tensors import WholeTensorStepper
-from distopt.zero.wrapper import Wrapped
+from distopt.zero.wrapped import Wrapped
 
 
 class Span(NamedTuple):

@@ -20,9 +20,10 @@ from torch._C import DisableTorchFunctionSubclass, _autograd
 from torch._C._dynamo import eval_frame
 
 from distopt.comm.fingerprint import Fingerprint
+from distopt.comm.summaries import checksum
 from distopt.zero.backward import Participant
 from distopt.zero.bucket import Bucket
-from distopt.zero.guards.edits import EDITED_WEIGHTS, StateDictCopies, checksum
+from distopt.zero.guards.edits import EDITED_WEIGHTS, StateDictCopies
 from distopt.zero.guards.sharded_param import OWNERS, ShardedParameter, placeholders
 from distopt.zero.params import ParamInfo
 from distopt.zero.schedule import FORWARD, Pass, Schedule, in_backward, lock

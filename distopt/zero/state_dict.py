@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from distopt.optim.wrapper import parameters_of, settings_of
 from distopt.zero.core import Core, ZeroCore
 from distopt.zero.guards.checks import SETTINGS, STATE, describe_state
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo
 from distopt.zero.steppers import SliceStepper, State, is_elementwise, to_host
-from distopt.zero.wrapper import Wrapped, parameters_of, settings_of
+from distopt.zero.wrapped import Wrapped
 
 _SAVING = "optimizer.state_dict()"
 _LOADING = "optimizer.load_state_dict()"

@@ -6,7 +6,7 @@ Inside, views of the masters take their place.
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
@@ -52,10 +52,9 @@ _ONE_A_TENSOR = {"step", "mu_product", "eta", "mu"}
 State = dict[Any, Any]
 #: This rank's elements of a parameter's gradient, or None if it has no gradient.
 GradientOf = Callable[[ParamInfo], Tensor | None]
-#: Once it has had a bucket, that bucket's masters are new.
-Step = Callable[[Bucket], None]
-#: Begins a step. A stepper of our optimizers takes a factor for the gradients.
-Start = Callable[[Tensor | None], Step]
+#: Calls of an optimizer, each given the gradients' factor: under None the one that comes first,
+#: and under a bucket's index the one that must precede its all-gather.
+Calls = Mapping[int | None, Callable[[Tensor | None], object]]
 _AddUp = Callable[[Tensor], Tensor]
 
 
@@ -138,7 +137,7 @@ class Stepper(ABC):
         """The parameters that a step may change. The same on every rank."""
 
     @abstractmethod
-    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Calls:
         """Prepare for any number of steps. A fused step also ``writes`` those buckets' weights."""
 
     @abstractmethod
@@ -199,51 +198,27 @@ class SliceStepper(Stepper):
         infos = (info for group in self.groups_of(optimizer) for info in group)
         return [info for info in infos if gradient_of(info) is not None]
 
-    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
-        if self._steps_all_at_once(optimizer):
-            pieces = self._all_pieces(optimizer, gradient_of)
-
-            def start(factor: Tensor | None) -> Step:
-                self._step(optimizer, pieces)
-                return _do_nothing
-
-            return start
-        by_bucket = self._by_bucket(optimizer, gradient_of)
-        return lambda factor: lambda bucket: self._step(optimizer, by_bucket[bucket.index])
-
-    def _steps_all_at_once(self, optimizer: Optimizer) -> bool:
-        """Fused kernels make no temporaries, so only an all-gather is a reason to go by bucket."""
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Calls:
+        # Fused kernels make no temporaries, so only an all-gather is a reason to go by bucket.
         gathers = self.sharded.shards > 1 and self.sharded.options.stage < 3
-        return not gathers and all(group.get("fused") for group in optimizer.param_groups)
-
-    def _all_pieces(self, optimizer: Optimizer, gradient_of: GradientOf) -> Pieces:
-        pieces = Pieces(len(optimizer.param_groups))
-        for piece in self._cut(optimizer, gradient_of):
-            pieces.add(*piece)
-        return pieces
-
-    def _by_bucket(
-        self, optimizer: Optimizer, gradient_of: GradientOf
-    ) -> Mapping[int | None, Pieces]:
-        by_bucket = defaultdict[int | None, Pieces](partial(Pieces, len(optimizer.param_groups)))
-        for info, group, master in self._cut(optimizer, gradient_of):
-            by_bucket[info.bucket].add(info, group, master)
-        return by_bucket
+        fused = all(group.get("fused") for group in optimizer.param_groups)
+        batches = self._cut(optimizer, gradient_of, by_bucket=gathers or not fused)
+        return {key: partial(self._step, optimizer, pieces) for key, pieces in batches.items()}
 
     def _cut(
-        self, optimizer: Optimizer, gradient_of: GradientOf
-    ) -> Iterator[tuple[ParamInfo, int, Tensor]]:
-        """What this rank has to step."""
+        self, optimizer: Optimizer, gradient_of: GradientOf, *, by_bucket: bool
+    ) -> dict[int | None, Pieces]:
+        """What this rank has to step, by the keys of ``Calls``."""
+        batches = defaultdict[int | None, Pieces](partial(Pieces, len(optimizer.param_groups)))
         for group, infos in enumerate(self.groups_of(optimizer)):
             for info in infos:
                 if self._has_piece(info) and (gradient := gradient_of(info)) is not None:
                     master = self.sharded.bucket_of(info).master_piece(info)
                     master.grad = gradient
-                    yield info, group, master
+                    batches[info.bucket if by_bucket else None].add(info, group, master)
+        return batches
 
-    def _step(self, optimizer: Optimizer, pieces: Pieces) -> None:
-        if not pieces.infos:
-            return
+    def _step(self, optimizer: Optimizer, pieces: Pieces, _: object = None) -> None:
         # The optimizer fills and changes these dicts in place.
         states = [state or {} for state in map(optimizer.state.get, pieces.params)]
         is_new = not all(states)
@@ -289,29 +264,22 @@ class FusedStepper(SliceStepper):
 
     takes_factor = True
 
-    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
-        is_lamb, is_sharded = isinstance(optimizer, Lamb), self.sharded.shards > 1
-        by_bucket_helps = is_sharded and not self._steps_all_at_once(optimizer)
-        if not is_lamb and (by_bucket_helps or self.sharded.options.offload):
-            by_bucket = self._by_bucket(optimizer, gradient_of)
-            passes = {
-                index: self._pass(optimizer, pieces, writes) for index, pieces in by_bucket.items()
-            }
-            return lambda factor: lambda bucket: passes.get(bucket.index, _do_nothing)(factor)
-
-        # All buckets at once: nothing is to travel, or LAMB needs each tensor's norm first.
-        pieces = self._all_pieces(optimizer, gradient_of)
-        infos = list(self.may_change(optimizer, gradient_of)) if is_lamb and is_sharded else []
-        add_up = self._adder(pieces.infos, infos) if infos else None
-        run = self._pass(optimizer, pieces, writes, add_up)
-
-        def start(factor: Tensor | None) -> Step:
-            run(factor)
-            if add_up is not None and not pieces.infos:
-                add_up(torch.empty(0, 2, dtype=torch.float64, device="cpu"))
-            return _do_nothing
-
-        return start
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Calls:
+        options, is_sharded = self.sharded.options, self.sharded.shards > 1
+        # LAMB needs each tensor's norm first.
+        is_lamb = isinstance(optimizer, Lamb)
+        fused = all(group["fused"] for group in optimizer.param_groups)
+        by_bucket = not is_lamb and (
+            options.offload or (is_sharded and (options.stage < 3 or not fused))
+        )
+        batches = self._cut(optimizer, gradient_of, by_bucket=by_bucket)
+        if is_lamb and is_sharded and (infos := list(self.may_change(optimizer, gradient_of))):
+            pieces = batches[None]
+            add_up = self._adder(pieces.infos, infos)
+            if not pieces.infos:
+                return {None: lambda _: add_up(torch.empty(0, 2, dtype=torch.float64, device=HOST))}
+            return {None: self._pass(optimizer, pieces, writes, add_up)}
+        return {key: self._pass(optimizer, pieces, writes) for key, pieces in batches.items()}
 
     def _pass(
         self,
@@ -364,7 +332,7 @@ class FusedStepper(SliceStepper):
 class SparseStepper(SliceStepper):
     """For SparseAdam: elementwise, but only on the rows that some rank has used."""
 
-    def _step(self, optimizer: Optimizer, pieces: Pieces) -> None:
+    def _step(self, optimizer: Optimizer, pieces: Pieces, _: object = None) -> None:
         dense = [master.grad for master in pieces.masters]
         try:
             for info, master in zip(pieces.infos, pieces.masters, strict=True):
@@ -431,7 +399,3 @@ def map_tensors(value: Any, change: Callable[..., Tensor]) -> Any:
 
 def to_host(value: Any) -> Any:
     return map_tensors(value, lambda tensor: tensor.detach().to(HOST, copy=True))
-
-
-def _do_nothing(_: object) -> None:
-    return None

@@ -13,7 +13,7 @@ from distopt.zero.bucket import Bucket
 from distopt.zero.layout import assign_owners, overlap, shard_range
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo
-from distopt.zero.steppers import GradientOf, Start, State, Step, Stepper, run_step
+from distopt.zero.steppers import Calls, GradientOf, State, Stepper, run_step
 
 # A bucket may have a single owner, so several must travel at once to use every rank's link.
 _IN_FLIGHT = 4
@@ -31,7 +31,7 @@ class WholeTensorStepper(Stepper):
         self._rank = sharded.comm.rank % sharded.shards
         self._owners: dict[ParamInfo, int] = {}
         self._loads = [0] * sharded.shards
-        self._proxies: dict[ParamInfo, nn.Parameter] = {}
+        self._substitutes: dict[ParamInfo, nn.Parameter] = {}
         self._placeholder_states: dict[ParamInfo, State] = {}
 
     def owned(self) -> list[ParamInfo]:
@@ -48,10 +48,10 @@ class WholeTensorStepper(Stepper):
         # An optimizer that we don't know may move a weight that has no gradient.
         return self.placed
 
-    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Start:
-        return lambda factor: self._step_all(optimizer, gradient_of)
+    def plan(self, optimizer: Optimizer, gradient_of: GradientOf, writes: Set[Bucket]) -> Calls:
+        return {None: lambda _: self._step_all(optimizer, gradient_of)}
 
-    def _step_all(self, optimizer: Optimizer, gradient_of: GradientOf) -> Step:
+    def _step_all(self, optimizer: Optimizer, gradient_of: GradientOf) -> None:
         groups = self.groups_of(optimizer)
         infos = [info for group in groups for info in group]
         chosen = {info for info in infos if info in self.placed}
@@ -60,19 +60,18 @@ class WholeTensorStepper(Stepper):
         gradients = self._to_owners(with_gradient, gradient_of, "gradients")
 
         for info in infos:
-            proxy = self._proxy(info)
+            substitute = self._substitute(info)
             if info in masters:
-                proxy.data = info.shaped(masters[info])
-                proxy.grad = info.shaped(gradients[info]) if info in gradients else None
+                substitute.data = info.shaped(masters[info])
+                substitute.grad = info.shaped(gradients[info]) if info in gradients else None
         try:
             self._step(optimizer, groups, owned=set(masters))
-            results = {info: info.flattened(self._proxy(info).data) for info in masters}
+            results = {info: info.flattened(self._substitute(info).data) for info in masters}
         finally:
             for info in masters:
                 self._empty(info)
         gradients.clear()
         self._from_owners(chosen, results)
-        return lambda bucket: None
 
     def _step(
         self, optimizer: Optimizer, groups: list[list[ParamInfo]], owned: set[ParamInfo]
@@ -84,11 +83,11 @@ class WholeTensorStepper(Stepper):
             if info not in owned:
                 state = self._placeholder_states.get(info) or _settings_in(state)
             if state:
-                before.append((self._proxy(info), state))
-        proxies: list[list[Tensor]] = [[self._proxy(s) for s in group] for group in groups]
-        after = run_step(optimizer, proxies, before, **self.arguments)
+                before.append((self._substitute(info), state))
+        substitutes: list[list[Tensor]] = [[self._substitute(s) for s in group] for group in groups]
+        after = run_step(optimizer, substitutes, before, **self.arguments)
         for info in infos:
-            if state := after.pop(self._proxy(info), None):
+            if state := after.pop(self._substitute(info), None):
                 if info in owned:
                     optimizer.state[info.param] = state
                 else:
@@ -172,20 +171,20 @@ class WholeTensorStepper(Stepper):
     def _master_piece(self, info: ParamInfo) -> Tensor:
         return self.sharded.bucket_of(info).master_piece(info)
 
-    def _proxy(self, info: ParamInfo) -> nn.Parameter:
+    def _substitute(self, info: ParamInfo) -> nn.Parameter:
         """The same object at every step, for optimizers that keep tables of their own."""
-        if info not in self._proxies:
-            self._proxies[info] = nn.Parameter(torch.empty(0, device="cpu"))
+        if info not in self._substitutes:
+            self._substitutes[info] = nn.Parameter(torch.empty(0, device="cpu"))
             self._empty(info)
-        proxy = self._proxies[info]
-        proxy.__dict__.update(info.param.__dict__)
-        return proxy
+        substitute = self._substitutes[info]
+        substitute.__dict__.update(info.param.__dict__)
+        return substitute
 
     def _empty(self, info: ParamInfo) -> None:
-        proxy = self._proxies[info]
+        substitute = self._substitutes[info]
         device, dtype = self.stepped_as(info)
-        proxy.grad = None
-        proxy.data = torch.empty([0] * max(len(info.shape), 1), dtype=dtype, device=device)
+        substitute.grad = None
+        substitute.data = torch.empty([0] * max(len(info.shape), 1), dtype=dtype, device=device)
 
     def _assign(self, infos: Sequence[ParamInfo]) -> None:
         new = [info for info in infos if info not in self._owners]

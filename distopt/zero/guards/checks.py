@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import numbers
 import warnings
 import zlib
 from collections import defaultdict
@@ -14,9 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer, SparseAdam
 
 from distopt.comm.fingerprint import Topic
-from distopt.comm.streams import HOST
+from distopt.comm.summaries import checksum, comparable
+from distopt.optim.wrapper import parameters_of
 from distopt.precision.scalers import LossScaler
-from distopt.zero.guards.edits import checksum
 from distopt.zero.params import (
     ROOT_UNIT,
     Options,
@@ -26,7 +25,7 @@ from distopt.zero.params import (
     sparse_embeddings,
 )
 from distopt.zero.steppers import run_step
-from distopt.zero.wrapper import parameters_of, steps_whole_tensors
+from distopt.zero.wrapped import steps_whole_tensors
 
 SETTINGS = Topic("their arguments", "Pass the same arguments on every rank.")
 MODEL = Topic("their models", "Build the same model on every rank.")
@@ -256,30 +255,14 @@ def describe_groups(optimizers: Sequence[Optimizer], params: Iterable[Tensor]) -
             f"{len(members)} long, with the checksum {zlib.crc32(repr(members).encode())}"
         )
         for key in sorted(group.keys() - {"params", "param_names"}):
-            description[f"{key} in group {number}"] = _plain(group[key])
+            description[f"{key} in group {number}"] = comparable(group[key])
     return description
 
 
 def describe_state(state: Mapping[str, Any]) -> dict[str, Any]:
     """Reads every tensor, which waits for the device. ``state`` is keyed by the name to show."""
     summed = torch.utils._pytree.tree_map_only(Tensor, checksum, dict(state))
-    return {name: _plain(value) for name, value in sorted(summed.items())}
-
-
-def _plain(value: object) -> object:
-    """A value whose ``repr`` is the same in every process that holds an equal one."""
-    if isinstance(value, Tensor):
-        # Reading a learning rate that is kept on a GPU would make the host wait at every step.
-        return value.tolist() if value.device == HOST and value.numel() < 8 else "a tensor"
-    if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
-    if isinstance(value, Mapping):
-        return {str(key): _plain(value[key]) for key in sorted(value, key=str)}
-    if isinstance(value, numbers.Real) and not isinstance(value, int):
-        return float(value)
-    if isinstance(value, int | str | torch.dtype | None):
-        return value
-    return f"a {type(value).__name__}"
+    return {name: comparable(value) for name, value in sorted(summed.items())}
 
 
 def _warn(message: str) -> None:

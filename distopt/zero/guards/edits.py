@@ -4,12 +4,11 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from distopt.comm.fingerprint import Topic
 from distopt.comm.streams import HOST
-from distopt.zero.layout import from_masks
+from distopt.comm.summaries import checksum, from_masks
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo, mask_of
 
@@ -19,8 +18,6 @@ EDITED_WEIGHTS = Topic(
     "every rank (with one seed, if it is random), or make it on one rank inside "
     "`with optimizer.gathered():`.",
 )
-_WORDS_AT_ONCE = 2**18
-_ODD = 0x2545F4914F6CDD1D
 
 
 class Joined(NamedTuple):
@@ -119,23 +116,3 @@ class StateDictCopies:
             "model.load_state_dict(), or edit the model inside `with optimizer.gathered():`. If "
             "the model isn't meant to change, clone the tensor first."
         )
-
-
-def checksum(tensor: Tensor) -> int:
-    """Tells tensors with different bits apart. Waits for the device."""
-    if not tensor.numel():
-        return 0
-    data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    whole = len(data) // 8 * 8
-    pieces = [*data[:whole].view(torch.int64).split(_WORDS_AT_ONCE), data[whole:].long()]
-    # A factor for each place, or swapped rows would go unseen.
-    factors = torch.arange(1, max(map(len, pieces)) + 1, device=data.device).mul_(_ODD)
-    factors = (factors ^ (factors >> 29)) | 1
-    # Sums of integers wrap around, so they don't depend on the order or on the device.
-    total = factors.new_zeros(())
-    for words in pieces:
-        # The shift brings the sign bits down. At the top, they would cancel in pairs.
-        total = total * _ODD + (words >> 32).add_(words).mul_(factors[: len(words)]).sum()
-    return int(total)

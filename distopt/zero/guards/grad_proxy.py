@@ -20,10 +20,9 @@ from torch.utils._pytree import tree_map_only
 
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.comm.streams import HOST
+from distopt.comm.summaries import checksum, from_masks
 from distopt.precision.norms import join_norms, piece_norms
 from distopt.zero.gradients import Gradients, Report
-from distopt.zero.guards.edits import checksum
-from distopt.zero.layout import from_masks
 from distopt.zero.params import ParamInfo, mask_of
 from distopt.zero.sparse import SparseBucket
 
