@@ -7,6 +7,7 @@ carry host memory, so talking never waits for a GPU.
 import io
 import itertools
 import struct
+import threading
 import time
 import warnings
 import weakref
@@ -31,6 +32,9 @@ EVERY_RANK = (
 # Most messages fit in one frame, and so take one trip.
 _FRAME_BYTES = 1024
 _LENGTH = struct.Struct("<q")
+
+#: Orders the collectives of autograd's threads, one for each GPU, with those of the main thread.
+lock = threading.RLock()
 
 _connected: "weakref.WeakKeyDictionary[dist.ProcessGroup, ControlChannel]" = (
     weakref.WeakKeyDictionary()
@@ -96,9 +100,10 @@ class ControlChannel:
         return self._bulk[source < target]
 
     def issue_promised(self) -> None:
-        promised, self.promised = self.promised, None
-        if promised is not None and self._failure is None:
-            promised()
+        with lock:
+            promised, self.promised = self.promised, None
+            if promised is not None and self._failure is None:
+                promised()
 
     def exchange(self, message: bytes, doing: str) -> list[bytes]:
         """Send a short message to all ranks, and return theirs."""

@@ -23,7 +23,11 @@ class MainStreams:
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         runtimes = {device: torch.get_device_module(device) for device in devices}
-        self._mains = [(r, device, r.current_stream(device)) for device, r in runtimes.items()]
+        self._mains = [
+            (runtime, device, runtime.current_stream(device))
+            for device, runtime in runtimes.items()
+            if hasattr(runtime, "current_stream")  # Apple's has only one
+        ]
 
     def run(self, work: Callable[..., _T], *args: Any) -> _T:
         """Call ``work`` on the main streams, as if it ran on the current ones."""

@@ -15,11 +15,12 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils.hooks import RemovableHandle
 
+from distopt.comm.control import lock
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.zero.gradients import BackwardContext
 from distopt.zero.guards.grad_proxy import GradProxies, GradProxy
 from distopt.zero.params import ParamInfo
-from distopt.zero.schedule import BACKWARD, Pass, Schedule, lock
+from distopt.zero.schedule import BACKWARD, Pass, Schedule
 
 _WEIGHT = Topic("the weight of their gradients so far", "Pass weight= alike on every rank.")
 
@@ -192,7 +193,7 @@ class GradientHooks(Participant):
             if self.schedule.units:
                 self.take_turn().advance()
             else:
-                run.advance(force=False)
+                run.advance()
         # It has to wait, and autograd's tensors would be a second copy of its gradients.
         if is_complete and bucket.in_place and bucket.has_unreduced:
             bucket.accumulate()
@@ -245,9 +246,9 @@ class _Run:
     def __init__(self, participants: list[Participant]) -> None:
         self.participants = participants
 
-    def advance(self, *, force: bool) -> None:
+    def advance(self) -> None:
         for participant in self.participants:
-            if not participant.advance(force=force):
+            if not participant.advance(force=False):
                 return
 
     def finish(self) -> None:

@@ -12,7 +12,6 @@ issues the collectives that the last pass recorded, without asking the others:
 So ranks may take different paths through the model, and only such passes pay for it.
 """
 
-import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
@@ -42,9 +41,6 @@ ALL_GATHER, REDUCE = range(2)
 # Complete buckets that may queue behind an incomplete one before that is reduced as it is.
 _PATIENCE = 2
 _ORDERS_REMEMBERED = 64
-
-#: On GPUs, autograd calls hooks from a thread for each device.
-lock = threading.RLock()
 
 
 def in_backward() -> bool:
@@ -140,6 +136,12 @@ class Schedule:
         self._offloading.wait()
         for stream in self.sharded.side_streams.values():
             stream.synchronize()
+
+    def wait_all(self) -> None:
+        self.wait_grads()
+        for unit in self.unsharded:
+            for bucket in self.units[unit]:
+                bucket.wait_weights()
 
     def abort(self) -> None:
         """After an error in a pass. The other ranks' GPUs are waiting for the rest of its order.
@@ -259,6 +261,8 @@ class Pass:
         if not self.has_started:
             self.start()
         self.advance(force=True)
+        # Before the handshake, as a rank that has raised does: a wait may start a collective.
+        schedule.wait_grads()
         needs = {key: _at_last_gradient(part) for key, part in self._parts.items()}
         records = {key: schedule.predict(key) for key in needs}
         surprised = self._is_surprised or any(needs[k] != list(records[k].needs) for k in needs)
@@ -346,9 +350,12 @@ class Pass:
         return requests
 
     def _interrupt(self) -> None:
-        with lock:
-            self._schedule.streams.run(lambda: self.advance(force=True))
-        if self._schedule.units:
+        schedule = self._schedule
+        schedule.streams.run(lambda: self.advance(force=True))
+        if not in_backward():
+            # After an error the model may be dropped, and nothing else would wait for these.
+            schedule.streams.run(schedule.wait_all)
+        if schedule.units:
             phase, site, part = self._key
             self._key, self._prefetched = (phase, site, part + 1), None
             self._needs = self._parts[self._key] = []
@@ -364,14 +371,17 @@ def _at_last_gradient(needs: Sequence[Op]) -> list[Op]:
 def _merged(by_rank: Iterable[list[Op]]) -> list[Op]:
     """All that any rank needed: rank 0's, with the others' where they had them."""
     merged: list[tuple[Op, int]] = []
+    known = set()
     for needs in dict.fromkeys(map(tuple, by_rank)):
         seen: Counter[Op] = Counter()
         position = 0
         for op in needs:
             seen[op] += 1
-            if (op, seen[op]) not in merged:
-                merged.insert(position, (op, seen[op]))
-            position = merged.index((op, seen[op])) + 1
+            if (key := (op, seen[op])) not in known:
+                known.add(key)
+                merged.insert(position, key)
+            is_next = merged[position : position + 1] == [key]
+            position = 1 + (position if is_next else merged.index(key))
     return [op for op, _ in merged]
 
 

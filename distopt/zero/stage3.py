@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass, _autograd
 from torch._C._dynamo import eval_frame
 
+from distopt.comm.control import lock
 from distopt.comm.fingerprint import Fingerprint
 from distopt.comm.summaries import checksum
 from distopt.zero.backward import Participant
@@ -26,7 +27,7 @@ from distopt.zero.bucket import Bucket
 from distopt.zero.guards.edits import EDITED_WEIGHTS, StateDictCopies
 from distopt.zero.guards.sharded_param import OWNERS, ShardedParameter, placeholders
 from distopt.zero.params import ParamInfo
-from distopt.zero.schedule import FORWARD, Pass, Schedule, in_backward, lock
+from distopt.zero.schedule import FORWARD, Pass, Schedule, in_backward
 from distopt.zero.units import Site, Units
 
 SAVING = "model.state_dict()"

@@ -37,7 +37,10 @@ class Scales(nn.Module):
         self.scales = nn.ParameterList(torch.ones(8) for _ in range(count))
 
     def forward(self):
-        return sum(scale.exp().sum() for scale in self.scales)
+        # The gradient of a reshaped weight is a view, as that of a linear layer is.
+        return sum(
+            (each.view(2, 4) if n % 2 else each).exp().sum() for n, each in enumerate(self.scales)
+        )
 
 
 def accumulate(model, optimizer):
@@ -114,6 +117,39 @@ def test_a_gradient_that_is_changed_in_place_after_it_has_arrived(stage, reshape
         side.finish_step()
 
     compare(loop, SharesItsGradient, stage=stage)
+
+
+class Scale(torch.autograd.Function):
+    """Returns its weight's gradient in a workspace that all layers use."""
+
+    @staticmethod
+    def forward(ctx, x, weight, workspace, form):
+        ctx.save_for_backward(x, weight)
+        ctx.workspace, ctx.form = workspace, form
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, ctx.form(torch.mul(gradient, x, out=ctx.workspace)), None, None
+
+
+FORMS = {"itself": lambda t: t, "a view": lambda t: t[:], "detached": lambda t: t.detach()}
+
+
+@case(stage=[0, 2], form=FORMS)
+def test_a_gradient_in_a_workspace_that_is_used_again(stage, form):
+    def loop(side):
+        workspace = torch.empty(8, dtype=torch.float64, device=distopt.device())
+        (0 * side.model()).backward()
+        for rank in side.ranks:
+            x = torch.ones_like(workspace) + rank
+            for scale in side.model.scales:
+                x = Scale.apply(x, scale, workspace, FORMS[form]).sin()
+            (x.sum() / len(side.ranks)).backward()
+        side.finish_step()
+
+    compare(loop, lambda: Scales(3), stage=stage, bucket_mb=1)
 
 
 @case(stage=[0, 1])

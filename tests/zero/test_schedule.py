@@ -1,6 +1,7 @@
 """Ranks replay one order of collectives, whatever path each takes, and also after an error."""
 
 import contextlib
+import gc
 import random
 
 import pytest
@@ -120,11 +121,43 @@ def test_a_second_model_in_the_middle_of_a_pass_costs_no_traffic(stage):
     assert last == first
 
 
+def fail(_):
+    raise torch.OutOfMemoryError
+
+
+@case(stage=[1, 2, 3])
+def test_a_new_model_trains_after_the_last_was_dropped_with_a_failed_backward(stage):
+    def call(block, x):
+        x.register_hook(fail if not block.up.weight.requires_grad else lambda _: None)
+        return block(x)
+
+    with transports.using("strict"):
+        zero, _ = both(stage=stage)
+        zero.train([0])
+        with contextlib.suppress(torch.OutOfMemoryError):
+            zero.loss(1, call=call).backward()
+        del zero
+        gc.collect()
+        compare(lambda side: side.train(), stage=stage)
+
+
+@case()
+def test_one_rank_raises_while_an_all_reduce_in_16_bits_is_under_way():
+    def call(block, x):
+        if block is zero.model.blocks[1] and distopt.rank() == 1:
+            x.register_hook(fail)
+        return block(x)
+
+    with transports.using("strict"):
+        zero, _ = both(stage=0, precision=torch.float32, reduce_dtype=torch.bfloat16)
+        with pytest.raises(RuntimeError, match="different calls"):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                zero.loss(0, call=call).backward()
+            zero.optimizer.step()
+
+
 @case(stage=[0, 1, 2, 3], transport=["native", "strict"])
 def test_one_rank_raises_in_the_middle_of_backward(stage, transport):
-    def fail(_):
-        raise torch.OutOfMemoryError
-
     def call(block, x):
         if block is zero.model.blocks[1] and distopt.rank() == 1:
             x.register_hook(fail)

@@ -151,12 +151,15 @@ class GradProxies:
             info.param.grad = None
             return grad
         grad = self.incoming.pop(info, None)
-        if grad is None:
-            return None
-        # A sum gives both its terms one gradient, and the other's backward may change it in place.
-        is_shared = grad._use_count() > 1 or (
-            grad._base is not None and grad._base._use_count() > 2
-        )
+        if grad is None or grad.layout != torch.strided:
+            return None if grad is None else grad.clone()
+        # Another holder, such as a layer that reuses a workspace, may write it before it is read.
+        # These counts are what this function's own references come to.
+        base, storage = grad._base, grad.untyped_storage()
+        is_shared = grad._use_count() > 1 or sys.getrefcount(grad) > 2
+        if base is not None:
+            is_shared |= base._use_count() > 2 or sys.getrefcount(base) > 3
+        is_shared |= torch._C._storage_Use_Count(storage._cdata) > 2 + (base is not None)
         return grad.clone() if is_shared else grad
 
     def attach(self, info: ParamInfo) -> None:
