@@ -31,7 +31,7 @@ help:
 	@echo "make bench      time and memory beside DDP, FSDP2 and DeepSpeed (Linux)"
 	@echo "make gpu        the tests and benchmarks that need a GPU; installs nothing"
 
-demo: $(VENV)/installed
+demo: $(VENV)/installed-cpu
 	$(RUN) distopt demo $(ARGS)
 
 lab: $(VENV)/installed-notebooks

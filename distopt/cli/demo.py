@@ -4,6 +4,7 @@ import argparse
 import math
 import textwrap
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -20,6 +21,7 @@ from distopt.cli.options import (
     positive_int,
 )
 from distopt.cli.tables import count_ranks, format_bytes, format_table
+from distopt.optim.kernels.choice import require_some_compiler
 
 _BATCH_ROWS = 24  # over all ranks, so that most world sizes see the very same batches
 _PEAK_RATE = 6e-3
@@ -75,6 +77,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_dtype(parser)
     parser.add_argument(
+        "--fused",
+        action="store_true",
+        help="step with our fused AdamW, which needs Triton on a GPU and numba on a CPU",
+    )
+    parser.add_argument(
         "--text", metavar="FILE", help="the text to learn (default: Python's own help)"
     )
     parser.add_argument(
@@ -93,6 +100,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     check_environment()
     data = _load(arguments.text, arguments.encoding)
+    if arguments.fused:
+        _check_compiler()
     if arguments.checkpoint is not None:
         resuming.announce(arguments.checkpoint, arguments.steps)
     results = distopt.launch(
@@ -101,6 +110,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.steps,
         arguments.stage,
         DTYPES[arguments.dtype],
+        arguments.fused,
         arguments.checkpoint,
         world_size=arguments.world_size,
     )
@@ -108,7 +118,8 @@ def run(arguments: argparse.Namespace) -> None:
     losses = torch.tensor([result.zero.losses for result in results]).mean(dim=0)
     print(
         f"Trained a GPT of {first.parameters:,} parameters on {len(data):,} bytes of text: "
-        f"{count_ranks(len(results))} ({first.device}), stage {arguments.stage}, {arguments.dtype}."
+        f"{count_ranks(len(results))} ({first.device}), stage {arguments.stage}, {arguments.dtype}"
+        f"{', fused' * arguments.fused}."
     )
     print(f"\nFirst loss: {losses[0]:.3f}\nLast loss:  {losses[-1]:.3f} (step {len(losses)})")
     print(f"\nA sample:\n{_quote(first.sample)}")
@@ -128,16 +139,30 @@ def _load(file: str | None, encoding: str | None) -> examples.TextData:
         raise CommandError(error) from error
 
 
+def _check_compiler() -> None:
+    try:
+        require_some_compiler()
+    except ImportError as error:
+        raise CommandError(
+            f"--fused needs {error.name}: run `pip install {error.name}`."
+        ) from error
+
+
 def _train_and_compare(
-    data: examples.TextData, steps: int, stage: int, dtype: torch.dtype, checkpoint: str | None
+    data: examples.TextData,
+    steps: int,
+    stage: int,
+    dtype: torch.dtype,
+    fused: bool,
+    checkpoint: str | None,
 ) -> _Result:
     """What each rank runs."""
     # The model is too small to gain from threads, and on a busy machine they wait for each other.
     torch.set_num_threads(1)
     # Memory and traffic are the same at every step, so one step measures them.
-    plain = _train(*_build(0, dtype), data, steps=1, quiet=True)
+    plain = _train(*_build(0, dtype, fused), data, steps=1, quiet=True)
 
-    model, optimizer = _build(stage, dtype)
+    model, optimizer = _build(stage, dtype, fused)
     zero = _train(model, optimizer, data, steps=steps, checkpoint=checkpoint)
     with optimizer.gathered():
         sample = _sample(model) if distopt.rank() == 0 else ""
@@ -145,12 +170,15 @@ def _train_and_compare(
     return _Result(zero, plain, parameters, distopt.device().type, sample)
 
 
-def _build(stage: int, dtype: torch.dtype) -> tuple[examples.GPT, distopt.ZeroOptimizer]:
+def _build(
+    stage: int, dtype: torch.dtype, fused: bool
+) -> tuple[examples.GPT, distopt.ZeroOptimizer]:
     torch.manual_seed(0)
     model = examples.GPT().to(distopt.device())
+    adamw = partial(distopt.AdamW, fused=True) if fused else torch.optim.AdamW
     optimizer = distopt.ZeroOptimizer(
         model,
-        torch.optim.AdamW(model.parameters(), lr=_PEAK_RATE, betas=(0.9, 0.95)),
+        adamw(model.parameters(), lr=_PEAK_RATE, betas=(0.9, 0.95)),
         stage=stage,
         dtype=dtype,
         max_grad_norm=1.0,

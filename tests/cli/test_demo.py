@@ -83,6 +83,13 @@ def test_16_bits_learn_as_fp32_does(demo, one_process, dtype, stage):
 
 
 @pytest.mark.slow
+def test_the_fused_step_learns_as_torch_does(demo, one_process):
+    outcome = demo("--fused", "--stage", 3, "--world-size", 2)
+    assert losses(outcome) == pytest.approx(one_process, abs=1e-3)
+    assert "stage 3, fp32, fused." in outcome.out
+
+
+@pytest.mark.slow
 def test_the_footer_does_not_call_the_buffers_measured(demo):
     footer = demo("--stage", 2, "--world-size", 2).out.split("\n\n")[-1]
     assert re.search(r"except buffers:.*worked out from the layout", footer)
