@@ -89,6 +89,9 @@ def load(
             ranks.each("reading", lambda: _run(plan.reads))
     for weights in sorted_things.weights:
         weights.write(sorted_things.loaded)
+        weights.after_load()
+    for _, sharded in sorted(sorted_things.sharded.items()):
+        sharded.after_load(ranks.call)
     ranks.each("finishing", lambda: _run(plan.finishes))
     return plan.values
 

@@ -74,14 +74,14 @@ class _Writer:
             self._group(group, [self._sharded_parameter(member, p) for p in group["params"]])
             for group in optimizer.param_groups
         ]
-        common = {key: each for key, each in optimizer.state.items() if not torch.is_tensor(key)}
+        common = {key: each for key, each in member.local.items() if not torch.is_tensor(key)}
         return self._member(optimizer, groups, common, {})
 
     def _sharded_parameter(self, member: ShardedState, param: Tensor) -> dict[str, Any]:
         plan, is_copy = self._plan, not self._is_divided
         place, entry = self._parameter(param, member.stepped_as(param)[1])
         leads, pairs = member.leads(param), []
-        for key, value in member.optimizer.state.get(param, {}).items():
+        for key, value in member.local.get(param, {}).items():
             if (span := member.span(param, key, value)) is not None:
                 node = plan.add((*place, key), value, span=span, is_copy=is_copy)
             elif leads:

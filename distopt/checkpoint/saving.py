@@ -55,8 +55,12 @@ def save(
     ranks = Ranks("save()", process_group, collective)
     folder = ranks.each("", lambda: _check_arguments(path, frozen))
     sorted_things = Things(ranks, things)
+    for weights in sorted_things.common:
+        weights.before_save(ranks.call)
     if not _attempt(ranks, folder, sorted_things, frozen=frozen, glance=True):
         _attempt(ranks, folder, sorted_things, frozen=frozen, glance=False)
+    for weights in sorted_things.common:
+        weights.after_save("the end of save(), which has written its checkpoint")
 
 
 def _attempt(ranks: Ranks, folder: Path, things: Things, *, frozen: bool, glance: bool) -> bool:

@@ -70,7 +70,7 @@ class _Plan:
         self._masters = self._check_masters((param, entry) for _, param, entry in entries)
 
         self._states: dict[int, Any] | None = None
-        if self._can_drop_state() and any(self._optimizer.state.values()):
+        if self._can_drop_state() and any(self._held().values()):
             self._read_states(only_check=True)
         else:
             self._states = self._read_states()
@@ -92,8 +92,8 @@ class _Plan:
 
     def load_sharded(self) -> None:
         assert self._sharded is not None
-        optimizer, states = self._optimizer, self._new_states()
-        optimizer.state.update(self._common)
+        states = self._new_states()
+        self._held().update(self._common)
         for live, settings, entries in self._groups:
             # In place, so that whoever holds the dict, such as a scheduler, still sets the rate.
             membership = {key: live[key] for key in MEMBERSHIP if key in live}
@@ -105,6 +105,9 @@ class _Plan:
         self._sharded.upgrade_state()
         load_weights(self._reader, self._things, self._masters)
 
+    def _held(self) -> dict[Any, Any]:
+        return self._optimizer.state if self._sharded is None else self._sharded.local
+
     def _can_drop_state(self) -> bool:
         """Another class's ``load_state_dict`` may need the old state, or refuse the new."""
         loads_as_torch_does = type(self._optimizer).load_state_dict is Optimizer.load_state_dict
@@ -112,7 +115,7 @@ class _Plan:
 
     def _new_states(self) -> dict[int, Any]:
         if self._can_drop_state():
-            self._optimizer.state.clear()
+            self._held().clear()
         states, self._states = self._states, None
         if states is None:
             # Or glibc would keep the old state's memory, and put the new state beside it.

@@ -85,6 +85,7 @@ class Things:
         names: The first name of each of the models' parameters, by its ``id``.
         sharded: The wrappers among the optimizers.
         weights: The buckets that hold any of the parameters.
+        common: Those of them whose wrapper all of these ranks share.
         loaded: The ids of the parameters that a load has set.
     """
 
@@ -102,11 +103,13 @@ class Things:
         for sharded in self.sharded.values():
             sharded.catch_up(ranks.call, collective=self.is_common(sharded))
         self.weights: list[ShardView] = []
+        self.common: list[ShardView] = []
         for number, weights in sorted(found.items()):
             if all(number in each for each in alive):
                 can_meet = self.is_common(weights) and all(each[number] for each in alive)
                 weights.catch_up(ranks.call, collective=can_meet)
                 self.weights.append(weights)
+                self.common += [weights] * can_meet
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         """By name, so that the order of the dict may differ by rank."""

@@ -14,8 +14,13 @@ _ODD = 0x2545F4914F6CDD1D
 
 def checksum(tensor: Tensor) -> int:
     """Tells tensors with different bits apart. Waits for the device."""
+    return int(device_checksum(tensor))
+
+
+def device_checksum(tensor: Tensor) -> Tensor:
+    """The same number, left on the tensor's device."""
     if not tensor.numel():
-        return 0
+        return torch.zeros((), dtype=torch.int64, device=tensor.device)
     data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
     if data.storage_offset() % 8:
         data = data.clone()
@@ -29,14 +34,18 @@ def checksum(tensor: Tensor) -> int:
     for words in pieces:
         # The shift brings the sign bits down. At the top, they would cancel in pairs.
         total = total * _ODD + (words >> 32).add_(words).mul_(factors[: len(words)]).sum()
-    return int(total)
+    return total
+
+
+def is_readable(value: object) -> bool:
+    """Reading a learning rate that is kept on a GPU would make the host wait at every step."""
+    return not isinstance(value, Tensor) or value.device == HOST
 
 
 def comparable(value: object) -> object:
     """A value whose ``repr`` is the same in every process that holds an equal one."""
     if isinstance(value, Tensor):
-        # Reading a learning rate that is kept on a GPU would make the host wait at every step.
-        return value.tolist() if value.device == HOST and value.numel() < 8 else "a tensor"
+        return value.tolist() if is_readable(value) and value.numel() < 8 else "a tensor"
     if isinstance(value, list | tuple):
         return [comparable(each) for each in value]
     if isinstance(value, Mapping):

@@ -1,15 +1,18 @@
-"""The base of an optimizer that stands in front of others."""
+"""The base of an optimizer that stands in front of others, and how it calls them."""
 
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from types import MappingProxyType
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+State = dict[Any, Any]
 
 
 class Wrapper(Optimizer):
@@ -34,13 +37,18 @@ class Wrapper(Optimizer):
             return self._optimizers[0].param_groups
         return [group for each in self._optimizers for group in each.param_groups]
 
-    @property
-    def state(self) -> Mapping[Any, Any]:  # type: ignore[override]
-        """This rank's part of the state, by parameter. Around a list, it is read-only."""
-        if len(self._optimizers) == 1:
-            return self._optimizers[0].state
-        states = (each.state.items() for each in self._optimizers)
-        return MappingProxyType({key: value for items in states for key, value in items})
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[Any, Any]:
+        """The state by parameter. Values that lie in shards can be reset, but not read."""
+        states = self._states()
+        return states[0] if len(states) == 1 else _JoinedState(self._optimizers, states)
+
+    @state.setter
+    def state(self, given: MutableMapping[Any, Any]) -> None:
+        replace_state(self.state, given)
+
+    def _states(self) -> list[MutableMapping[Any, Any]]:
+        return [each.state for each in self._optimizers]
 
     @torch._disable_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -97,6 +105,56 @@ class Wrapper(Optimizer):
         )
 
 
+class _JoinedState(MutableMapping[Any, Any]):
+    """The states of several optimizers. A parameter's is that of the one that steps it."""
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], states: Sequence[MutableMapping[Any, Any]]
+    ) -> None:
+        self._states = states
+        pairs = zip(optimizers, states, strict=True)
+        self._by_id = {id(p): state for each, state in pairs for p in parameters_of(each)}
+
+    def _holder(self, key: object) -> MutableMapping[Any, Any]:
+        holder = self._by_id.get(id(key))
+        for state in self._states if holder is None else [holder]:
+            if state is holder or key in state:
+                return state
+        raise KeyError(key)
+
+    def __getitem__(self, key: object) -> Any:
+        return self._holder(key)[key]
+
+    def __setitem__(self, key: object, value: Any) -> None:
+        self._holder(key)[key] = value
+
+    def __delitem__(self, key: object) -> None:
+        del self._holder(key)[key]
+
+    def __contains__(self, key: object) -> bool:
+        return any(key in state for state in self._states)
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain(*self._states)
+
+    def __len__(self) -> int:
+        return sum(map(len, self._states))
+
+    def get(self, key: object, default: Any = None) -> Any:
+        # A missing key reads as an empty state, as in torch.
+        return default if key not in self else self[key]  # noqa: SIM401
+
+    def pop(self, key: object, *default: Any) -> Any:
+        return self._holder(key).pop(key) if key in self or not default else default[0]
+
+
+def replace_state(state: MutableMapping[Any, Any], given: MutableMapping[Any, Any]) -> None:
+    """``given`` may be a view of ``state``, so it is read first."""
+    entries = {key: dict(each) if torch.is_tensor(key) else each for key, each in given.items()}
+    state.clear()
+    state.update(entries)
+
+
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
     return itertools.chain(*[group["params"] for group in optimizer.param_groups])
 
@@ -104,3 +162,38 @@ def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
     """A copy of a group's hyperparameters."""
     return copy.deepcopy({key: value for key, value in group.items() if key != "params"})
+
+
+def run_step(
+    optimizer: Optimizer,
+    groups: Sequence[list[Tensor]],
+    states: Iterable[tuple[Tensor, State]],
+    /,
+    **arguments: Any,
+) -> State:
+    """Call the optimizer's own ``step`` on other tensors, and return their state afterwards."""
+    # torch wraps the class's step to run hooks. The wrapper's step has run those, once.
+    step: Any = type(optimizer).step
+    step = step.__wrapped__ if getattr(step, "hooked", False) else step
+    return call_on(optimizer, groups, states, partial(step, optimizer, **arguments))
+
+
+def call_on(
+    optimizer: Optimizer,
+    groups: Sequence[list[Tensor]],
+    states: Iterable[tuple[Tensor, State]],
+    call: Callable[[], object],
+) -> State:
+    """Run ``call`` while the optimizer holds other tensors, and return their state afterwards."""
+    users_params = [group["params"] for group in optimizer.param_groups]
+    users_state = optimizer.state
+    optimizer.state = working = defaultdict(dict, states)
+    for group, tensors in zip(optimizer.param_groups, groups, strict=True):
+        group["params"] = tensors
+    try:
+        call()
+    finally:
+        optimizer.state = users_state
+        for group, params in zip(optimizer.param_groups, users_params, strict=True):
+            group["params"] = params
+    return working

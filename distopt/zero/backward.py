@@ -9,16 +9,17 @@ import math
 import weakref
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from distopt.comm.control import lock
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.zero.gradients import BackwardContext
-from distopt.zero.guards.grad_proxy import GradProxies, GradProxy
+from distopt.zero.guards.grad_proxy import GradProxies, GradProxy, identify
 from distopt.zero.params import ParamInfo
 from distopt.zero.schedule import BACKWARD, Pass, Schedule
 
@@ -116,6 +117,12 @@ class GradientHooks(Participant):
             param.requires_grad_(True)
             hook = partial(_on_gradient, weakref.ref(self), info.index)
             self._hooks.append(param.register_post_accumulate_grad_hook(hook))
+            # Ours goes first, or the others would take this rank's gradient for the mean.
+            hooks: Any = param._post_accumulate_grad_hooks
+            for key in list(hooks)[:-1]:
+                hooks[key] = hooks.pop(key)
+            made = partial(_on_made, self.proxies.as_made, info.index)
+            self._hooks.append(param.register_hook(unserializable_hook(made)))
             param.requires_grad_(trainable)
 
     def backward(
@@ -180,6 +187,8 @@ class GradientHooks(Participant):
         if self._factor != 0:
             gradients.add(info, bucket, grad, self._factor)
             self.proxies.attach(info)
+            if grad.requires_grad:
+                vars(info.param.grad)["has_graph"] = True
         if current is not None:
             current.note_grad(bucket.index)
         self._arrived[info] += 1
@@ -226,6 +235,12 @@ def _on_gradient(reference: "weakref.ref[GradientHooks]", index: int, _: Tensor)
         with lock, DisableTorchFunctionSubclass():
             if (grad := hooks.proxies.take(info)) is not None:
                 hooks.schedule.streams.run(hooks._add, info, grad)
+
+
+def _on_made(as_made: dict[int, tuple[int, int]], index: int, grad: Tensor | None) -> None:
+    """``torch.autograd.grad`` calls this too. It sums a reused weight's gradient in place."""
+    if grad is not None and not grad.is_inference() and grad._version:
+        as_made[index] = identify(grad)
 
 
 def _unhook(hooks: list[RemovableHandle], schedule: Schedule, owner: object) -> None:

@@ -22,7 +22,7 @@ from distopt.comm.handles import Handle
 from distopt.comm.streams import HOST, SideStream
 from distopt.precision.masters import absorb_edits, master_dtype
 from distopt.zero.layout import join_adjacent, overlap, shard_range
-from distopt.zero.params import Options, ParamInfo
+from distopt.zero.params import Options, ParamInfo, check_untied
 
 _VERSION = attrgetter("_version")
 
@@ -49,6 +49,7 @@ class Bucket:
         grads: Each parameter's part of ``grad``.
         has_unreduced: Whether this rank has added a gradient since the last ``reduce_grads``.
         in_place: Whether the whole gradient is kept, and is reduced where it lies.
+        neighbours: All parameters of the model.
         stream: Copies to and from the host, if the master is offloaded.
     """
 
@@ -62,6 +63,7 @@ class Bucket:
         stream: SideStream | None,
     ) -> None:
         self.index, self.infos, self.length = index, infos, length
+        self.neighbours = infos
         self.comm, self.stream, self.shards = comm, stream, options.shards(comm.size)
         self.unit, self.device, self.dtype = infos[0].unit, infos[0].device, infos[0].dtype
         self.master_dtype = master_dtype(self.dtype) if options.has_masters else self.dtype
@@ -76,6 +78,8 @@ class Bucket:
         self.full: Tensor | None = None
         self.shard = self.empty(0)
         self.master: Tensor | None = None
+        # On the host: the master as it was before the user's edits since the last step.
+        self._unedited: Tensor | None = None
         self._gather = Handle()
         self._bound: dict[ParamInfo, weakref.ref[torch.UntypedStorage]] = {}
 
@@ -149,9 +153,13 @@ class Bucket:
         self.state, self.full = State.SHARDED, None
         self._gather.wait()
 
-    def keep_edits(self) -> None:
+    def keep_edits(self, *, undoable: bool = False) -> None:
         """At stage 3, bring the user's edits to the whole copy into the shard."""
-        absorb_edits(self.shard, self.own_part(self.wait_weights()))
+        weights = self.own_part(self.wait_weights())
+        if undoable and self.shard is self.master:
+            self._absorb(weights, undoable=True)
+        else:
+            absorb_edits(self.shard, weights)
 
     def bind(self) -> None:
         """Point the parameters into ``full``.
@@ -179,6 +187,7 @@ class Bucket:
             return []
         for info in replaced:
             info.check_unchanged()
+        check_untied(self.neighbours, replaced)
         # Someone holds the old `.data`, as a backup while a moving average is swapped in.
         if any(info in self._bound and self._bound[info]() is not None for info in replaced):
             full.data = full.clone()
@@ -215,13 +224,33 @@ class Bucket:
         """Whether the shard holds the master again, in 16 bits."""
         return self.master is not None and self.master.dtype != self.shard.dtype
 
-    def read_master(self) -> Tensor:
-        """This rank's weights at their best, with the user's edits to the model brought in."""
+    def read_master(self, *, undoable: bool = False) -> Tensor:
+        """This rank's weights at their best, with the user's edits to the model brought in.
+
+        Args:
+            undoable: If an edited weight is put back before the next step, as after evaluating a
+                moving average, its master gets its extra bits back. This waits for the device.
+        """
         if self.master is None or self.master is self.shard:
             return self.shard
         weights = self.shard if self.stream is None else self.stream.to_host(self.shard)
-        absorb_edits(self.master, weights)
+        self._absorb(weights, undoable=undoable)
         return self.master
+
+    def has_undoable_edits(self) -> bool:
+        return self._unedited is not None
+
+    def _absorb(self, weights: Tensor, *, undoable: bool) -> None:
+        master = self.master
+        assert master is not None
+        if self._unedited is not None:
+            master.copy_(self._unedited)
+        if undoable and master.dtype != weights.dtype:
+            if torch.equal(master.to(weights.dtype), weights):
+                self._unedited = None
+            elif self._unedited is None:
+                self._unedited = master.to(HOST, copy=True)
+        absorb_edits(master, weights)
 
     def write_master(self, changed: Sequence[ParamInfo], cargo: Cargo) -> Handle:
         """Round the master into the weights, on every rank. Collective."""
@@ -234,6 +263,7 @@ class Bucket:
 
     def all_gather_params(self, changed: Sequence[ParamInfo], cargo: Cargo) -> Handle:
         """Bring this rank's new shard to the others. At stage 3 the next forward does."""
+        self._unedited = None
         # Autograd must notice, as it does in a plain step, if it has saved the old weights.
         torch._C._increment_version([info.param for info in changed])
         if self.state is not State.REPLICATED or self.shards == 1:

@@ -1,16 +1,19 @@
 """``Core``: what lies behind a wrapper, and the handshake that opens its collective calls."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distopt.comm.buffers import Buffers
 from distopt.comm.communicator import Communicator
-from distopt.comm.fingerprint import Fingerprint
+from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.comm.spans import span
+from distopt.comm.summaries import is_readable
 from distopt.optim.wrapper import parameters_of
 from distopt.precision.scalers import LossScaler
 from distopt.zero.backward import GradientHooks
@@ -24,7 +27,7 @@ from distopt.zero.guards.checks import (
     describe_groups,
     describe_layout,
 )
-from distopt.zero.guards.edits import NOBODY, EditWatch, Joined
+from distopt.zero.guards.edits import NOBODY, DriftWatch, EditWatch, Joined
 from distopt.zero.guards.grad_proxy import GradProxies
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo, collect_params
@@ -32,10 +35,18 @@ from distopt.zero.schedule import Schedule
 from distopt.zero.sparse import SparseBucket
 from distopt.zero.stage3 import Stage3
 from distopt.zero.steppers import GradientOf
-from distopt.zero.wrapped import divide, guard
+from distopt.zero.whole_tensors import WholeTensorStepper
+from distopt.zero.wrapped import Wrapped, divide, follow_state, guard, guard_state, modes_of
 
 #: Those that are in use.
 CORES: "weakref.WeakSet[ZeroCore]" = weakref.WeakSet()
+
+_STEP = "step()"
+_STATE_EDITS = Topic("how they have changed optimizer.state", "Change it alike on every rank.")
+_BUFFERS = Topic(
+    "the buffers that are evened out at each step",
+    'Give them one shape on every rank, or pass sync_buffers="none".',
+)
 
 
 class Core:
@@ -54,11 +65,13 @@ class Core:
         *,
         error: Exception | None = None,
         joined: Joined = NOBODY,
+        compares: bool = True,
     ) -> None:
         """Catch up with what the user has done, and see that all ranks have done the same.
 
         Afterwards the shards hold the true gradients, and every trainable parameter's state is
         divided. ``error`` is this rank's objection to the call, which all ranks then raise.
+        Without ``compares``, weights that differ between ranks are left for a later call to find.
         """
         try:
             self._catch_up()
@@ -70,7 +83,8 @@ class Core:
             phase, same=same, share=(self._report(), edited), error=error
         )
         self._take_reports([report for report, _ in shares], phase)
-        self.edits.compare([edited for _, edited in shares], phase, joined)
+        if compares:
+            self.edits.compare([edited for _, edited in shares], phase, joined)
         for optimizer, stepper in self.wrapped:
             stepper.place(optimizer)
 
@@ -89,10 +103,38 @@ class Core:
             self.comm.broadcast_tensor(info.param)
         self._follow_groups()
 
-    def _adopt(self, sharded: ShardedModel) -> None:
+    def share_state_keys(self, phase: str, infos: Set[ParamInfo] | None = None) -> None:
+        """Tell all ranks what state these parameters have, or all, if that is news. Collective."""
+        for optimizer, stepper in self.wrapped:
+            if infos is None:
+                stepper.sketches.clear()
+            new = (stepper.placed if infos is None else stepper.placed & infos).difference(
+                stepper.sketches
+            )
+            if not new:
+                continue
+            mine = {info.index: stepper.sketch(optimizer, info) for info in new}
+            by_rank = self.comm.check_ranks(phase, share={i: s for i, s in mine.items() if s})
+            for info in new:
+                found = [theirs[info.index] for theirs in by_rank if info.index in theirs]
+                if found or infos is not None:
+                    stepper.sketches[info] = dict(found[0]) if found else {}
+
+    def mode_switches(self, optimizers: Sequence[Optimizer]) -> dict[str, Callable[..., None]]:
+        """``train`` and ``eval``, if these optimizers have them. They don't hold the core."""
+        places = [place for place, each in enumerate(self.optimizers) if each in optimizers]
+        names = [name for each in optimizers for name in modes_of(each)]
+        return {name: partial(_switch_mode, weakref.ref(self), places, name) for name in names}
+
+    def objection_inside_gathered(self, phase: str) -> Exception | None:
+        """To a call that writes the shards."""
+        return None
+
+    def _adopt(self, sharded: ShardedModel, large: Sequence[object] = ()) -> None:
         """Divide the optimizers' state along these buckets."""
         self.sharded, self.edits = sharded, EditWatch(sharded)
-        self.wrapped = [divide(optimizer, sharded) for optimizer in self.optimizers]
+        large = [*large, *(info.param for info in sharded.infos)]
+        self.wrapped = [divide(optimizer, sharded, large) for optimizer in self.optimizers]
         self._members: list[int] = []
         self._layout = describe_layout(sharded.infos)
         self._follow_groups()
@@ -121,7 +163,10 @@ class Core:
 
     def _fingerprint(self) -> Fingerprint:
         groups = describe_groups(self.optimizers, [info.param for info in self.sharded.infos])
-        return {HYPERPARAMETERS: groups, MODEL: self._layout}
+        edits = [stepper.edits for _, stepper in self.wrapped]
+        for _, stepper in self.wrapped:
+            stepper.edits = 0
+        return {HYPERPARAMETERS: groups, MODEL: self._layout, _STATE_EDITS: edits}
 
     def _report(self) -> Any:
         """What this rank tells the others in ``sync_state``."""
@@ -154,9 +199,12 @@ class ZeroCore(Core):
         if stage3 is not None:
             stage3.gradient_hooks = weakref.ref(self.hooks)
         super().__init__(schedule.comm, optimizers)
-        self._adopt(schedule.sharded)
+        self._adopt(schedule.sharded, [*model.modules(), *model.buffers()])
         for each in self.wrapped:
             guard(each)
+            guard_state(each)
+            vars(each.optimizer).update(self.mode_switches([each.optimizer]))
+        self.drift = DriftWatch(model, self.sharded)
         self._update: tuple[object, Update] | None = None
         self._retirement: str | None = None
         CORES.add(self)
@@ -168,6 +216,38 @@ class ZeroCore(Core):
             self.stage3.abandon_calls()
         self.schedule.follow_streams()
         super().sync_state(phase, same, **options)
+
+    def sync_for_step(self, same: Fingerprint) -> None:
+        """``sync_state``, which here also evens out the buffers and looks for drift."""
+        error, factors = self.objection_inside_gathered(_STEP), self.proxies.unread
+        self.proxies.unread = []
+        if self.comm.size == 1 or self._retirement is not None:
+            self.sync_state(_STEP, same, error=error)
+            return
+        if not self.drift.steps:
+            # A forward may have initialised a layer, and this step's all-gather would hide that.
+            self.edits.suspect_all()
+        buffers = self.buffers()
+        groups = [group for each in self.optimizers for group in each.param_groups]
+        settings = [v for group in groups for v in group.values() if isinstance(v, Tensor)]
+        self.drift.sample(buffers, factors + [each for each in settings if not is_readable(each)])
+        self.sync_state(_STEP, {**same, _BUFFERS: buffers.layout()}, error=error)
+        buffers.sync(self.comm)
+        self.drift.take_reports(self._samples, buffers, _STEP)
+
+    def buffers(self) -> Buffers:
+        return Buffers.of(self.model, self.sharded.options.sync_buffers)
+
+    def sync_buffers(self, phase: str) -> None:
+        """As a step does, unless the ranks' buffers don't fit together. Collective."""
+        buffers = self.buffers()
+        layouts = self.comm.check_ranks(phase, share=buffers.layout())
+        if self.comm.size > 1 and all(layout == layouts[0] for layout in layouts):
+            buffers.sync(self.comm)
+
+    def check_ranks_agree(self, phase: str) -> None:
+        """Raise if the ranks differ in anything that they should hold alike. Collective."""
+        self.drift.compare_now(self.buffers(), phase)
 
     def update(self) -> "Update":
         """For the present gradients, after ``sync_state``."""
@@ -208,7 +288,10 @@ class ZeroCore(Core):
         check_sparse(self.model, self.optimizers, sharded.options.stage)
         held = (param for each in self.optimizers for param in parameters_of(each))
         new = {id(param) for param in held if sharded.info_of(param) is None}
-        infos = collect_params(self.model, dtype=sharded.options.dtype, only=new) if new else []
+        if not new:
+            return []
+        dtype, kept = sharded.options.dtype, sharded.options.keep_in_fp32
+        infos = collect_params(self.model, dtype=dtype, only=new, keep_in_fp32=kept)
         check_tensors(infos, sharded.options)
         return infos
 
@@ -221,16 +304,19 @@ class ZeroCore(Core):
     def _catch_up(self) -> None:
         super()._catch_up()
         self.proxies.refresh()
+        for optimizer in self.optimizers:
+            follow_state(optimizer)
 
     def _fingerprint(self) -> Fingerprint:
         return {**super()._fingerprint(), **self.proxies.fingerprint()}
 
     def _report(self) -> Any:
-        return self.gradients.report(), self.proxies.exposed()
+        return self.gradients.report(), self.proxies.exposed(), self.drift.samples.report()
 
     def _take_reports(self, reports: list[Any], phase: str) -> None:
-        self.proxies.reduce_rest([report for report, _ in reports])
-        self.proxies.compare_exposed([exposed for _, exposed in reports], phase)
+        gradients, exposed, self._samples = zip(*reports, strict=True)
+        self.proxies.reduce_rest(gradients)
+        self.proxies.compare_exposed(exposed, phase)
 
 
 class Update:
@@ -243,8 +329,10 @@ class Update:
         takes_factor: Whether the optimizers can multiply the gradients as they read them.
     """
 
-    def __init__(self, core: Core, gradient_of: GradientOf) -> None:
-        wrapped = core.wrapped
+    def __init__(
+        self, core: Core, gradient_of: GradientOf, only: Sequence[Wrapped] | None = None
+    ) -> None:
+        wrapped = core.wrapped if only is None else only
         changing = [set(each.stepper.may_change(each.optimizer, gradient_of)) for each in wrapped]
         by_any = set().union(*changing)
         unfused = [s for s, each in zip(changing, wrapped, strict=True) if not each.is_fused()]
@@ -269,8 +357,9 @@ class Update:
         with span("update"):
             for sparse in self._sparse:
                 sparse.before_step()
-            for bucket in self._changes.keys() - self._fused:
-                bucket.read_master()
+            for bucket in self._changes:
+                if bucket not in self._fused or bucket.has_undoable_edits():
+                    bucket.read_master()
             self._call(None, factor)
         gathers = []
         for bucket, infos in self._changes.items():
@@ -286,6 +375,32 @@ class Update:
         for calls in self._calls:
             if key in calls:
                 calls[key](factor)
+
+
+@torch.no_grad()
+def _switch_mode(
+    reference: "weakref.ref[Core]", places: Sequence[int], name: str, /, *args: Any, **kwargs: Any
+) -> None:
+    """Call ``train`` or ``eval`` as ``step`` is called: on the masters. Collective."""
+    phase = f"optimizer.{name}()"
+    if (core := reference()) is None:
+        raise RuntimeError(f"{phase} needs the wrapper, which is gone. Wrap the optimizer again.")
+    for place in places:
+        optimizer = core.optimizers[place]
+        if name not in modes_of(optimizer):
+            continue
+        method = partial(getattr(type(optimizer), name), optimizer, *args, **kwargs)
+        if core.wrapped[place].stepper.is_running:
+            method()
+            continue
+        core.sync_state(phase, error=core.objection_inside_gathered(phase))
+        stepper = core.wrapped[place].stepper
+        assert isinstance(stepper, WholeTensorStepper)
+        stepper.method = method
+        try:
+            Update(core, lambda _: None, [core.wrapped[place]]).run()
+        finally:
+            stepper.method = None
 
 
 def release(sharded: ShardedModel, stage3: Stage3 | None, device: torch.device | None) -> None:

@@ -166,7 +166,8 @@ class Gradients:
         if self.in_backward and in_backward():
             raise RuntimeError(
                 "A gradient can't be used during backward, when it isn't yet the mean over ranks. "
-                "Use it after backward has returned."
+                "Use it after backward has returned, and not in a hook. If the model is in "
+                "DistributedDataParallel, take it out: ZeroOptimizer does the averaging."
             )
         self.recover()
 

@@ -26,6 +26,7 @@ from distopt.zero.params import (
     plan_for,
 )
 from distopt.zero.sparse import SparseBucket
+from distopt.zero.steppers import local_state
 from distopt.zero.units import UnitChoice, find_units
 from distopt.zero.whole_tensors import WholeTensorStepper
 
@@ -101,7 +102,9 @@ def measure(core: ZeroCore) -> Memory:
     masters = sum(
         b.master.nbytes for b in buckets if b.master is not None and b.master is not b.shard
     )
-    state = [leaf for each in core.optimizers for leaf in tree_leaves(list(each.state.values()))]
+    state = [
+        leaf for each in core.optimizers for leaf in tree_leaves(list(local_state(each).values()))
+    ]
     steppers = [
         each.stepper for each in core.wrapped if isinstance(each.stepper, WholeTensorStepper)
     ]

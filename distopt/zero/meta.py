@@ -1,17 +1,83 @@
-"""Filling a model that was built on the meta device, one unit at a time."""
+"""Moving a model's values into the buckets. One on the meta device is filled a unit at a time."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
+from distopt.comm import world
+from distopt.zero.bucket import Bucket
+from distopt.zero.guards import checks
+from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo, dense_strides
+from distopt.zero.stage3 import Stage3
 
 Init = Callable[[nn.Module], object]
 
+_PHASE = "ZeroOptimizer()"
 # Where there is no NaN, every byte of a tensor that nobody has filled is this.
 _UNFILLED_BYTE = 0xA5
+
+
+def load_values(
+    model: nn.Module,
+    sharded: ShardedModel,
+    buckets: Sequence[Bucket],
+    stage3: Stage3 | None,
+    init: Init | None,
+    device: torch.device | None,
+) -> None:
+    """Move rank 0's values into the buckets, unit by unit, and the buffers to the device."""
+    comm = sharded.comm
+    by_unit: dict[int, list[Bucket]] = defaultdict(list)
+    for bucket in buckets:
+        by_unit[bucket.unit].append(bucket)
+
+    any_meta = any(comm.check_ranks(_PHASE, share=bool(meta_tensors(model))))
+    if init is not None and not any_meta:
+        warnings.warn("init is not used: nothing is on the meta device.", stacklevel=4)
+    filler = Filler(
+        model, sharded.infos, init, device or world.device(), needs_values=comm.rank == 0
+    )
+    for unit in filler.units():
+        if any_meta:
+            try:
+                with comm.checking(_PHASE):
+                    filler.fill(unit)
+            except Exception:
+                filler.undo()
+                if stage3 is not None:
+                    stage3.close()
+                raise
+        for bucket in by_unit[unit]:
+            trainable = bucket.infos[0].param.requires_grad
+            bucket.load(from_rank_0=True, replicated=stage3 is None, trainable=trainable)
+            if stage3 is not None:
+                stage3.unbind(bucket)
+            sharded.trim_heap(bucket)
+
+    for info in sharded.infos:
+        if info.bucket is None:
+            info.param.data = info.param.data.to(info.device, info.dtype)
+            comm.broadcast_tensor(info.param if info.param.is_sparse else info.param.data)
+    if device is not None:
+        move_buffers(model, device)
+    # A buffer's device picks its transport.
+    kinds = {f"the device of {name}": each.device.type for name, each in model.named_buffers()}
+    comm.check_ranks(_PHASE, same={checks.MODEL: kinds})
+    for buffer in model.buffers():
+        comm.broadcast_tensor(buffer)
+
+
+def move_buffers(model: nn.Module, device: torch.device | str) -> None:
+    """Unlike ``model.to``, this leaves the parameters alone."""
+    moved = {id(buffer): buffer.to(device) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, moved.get(id(buffer), buffer))
 
 
 def meta_tensors(model: nn.Module) -> list[str]:

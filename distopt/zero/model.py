@@ -1,6 +1,7 @@
 """``ShardedModel``: a model's parameters in buckets, how they get there, and how they leave."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -82,6 +83,7 @@ class ShardedModel:
             kind = SparseBucket if members[0].trained_row_length() else self.bucket_class
             stream = self.side_streams.get(device)
             self.buckets.append(kind(index, members, plan.length, self.comm, self.options, stream))
+            self.buckets[-1].neighbours = self.infos
         return self.buckets[first:]
 
     def refresh(self) -> None:
@@ -116,6 +118,19 @@ class ShardedModel:
         else:
             by_rank = self.comm.channel.collect(values, phase, to=to)
         return [(info, [each[i] for each in by_rank]) for i, info in enumerate(infos) if by_rank]
+
+    @contextmanager
+    def without_changed(self) -> Iterator[None]:
+        """Inside, resized, cast or moved parameters are as they were. Afterwards, as they are."""
+        changed = [i for i in self.replicated() if i.bucket is not None and i.has_changed()]
+        values = [info.param.data for info in changed]
+        for info in changed:
+            info.param.data = info.shaped(self.bucket_of(info).wait_weights(), info.span.start)
+        try:
+            yield
+        finally:
+            for info, data in zip(changed, values, strict=True):
+                info.param.data = data
 
     def release(self, device: torch.device | None) -> None:
         """Give each parameter its own storage again, in its original dtype. Collective."""

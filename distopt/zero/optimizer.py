@@ -11,8 +11,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from distopt.comm.buffers import SyncBuffers
 from distopt.comm.communicator import Communicator, Traffic
 from distopt.comm.spans import span
+from distopt.optim.ownership import mark_plain
 from distopt.optim.wrapper import Wrapper
 from distopt.precision.norms import clip_factor, join_norms, total_norm
 from distopt.precision.scalers import LossScaler
@@ -21,9 +23,9 @@ from distopt.zero.core import release
 from distopt.zero.gathered import gathered
 from distopt.zero.guards.checks import SETTINGS, check_step_settings
 from distopt.zero.memory import Memory, measure
-from distopt.zero.meta import Init
+from distopt.zero.meta import Init, move_buffers
 from distopt.zero.params import Options, ParamInfo
-from distopt.zero.setup import Arguments, move_buffers, wrap
+from distopt.zero.setup import Arguments, wrap
 from distopt.zero.units import UnitChoice
 
 _MODEL_PARALLEL = "a norm over the model-parallel group"
@@ -56,9 +58,14 @@ class ZeroOptimizer(Wrapper):
         bucket_mb: The size of a bucket in MiB. By default 1/8 of the model up to 13, and then
             1/32 of it, up to 32.
         process_group: The ranks that train this model. By default all.
+        sync_buffers: What each step does with persistent buffers: "mean" averages those in floating
+            point, "rank0" copies rank 0's, and "none" leaves each rank its own. By default norm
+            layers' running statistics are averaged, and any other buffer that differs raises.
 
     Attributes:
         overflow: Whether the loss scaler made the last step skip its update.
+
+    If the optimizer has ``train()`` and ``eval()``, as schedule-free ones do, the wrapper has too.
 
     Example:
         >>> import torch, distopt
@@ -74,6 +81,10 @@ class ZeroOptimizer(Wrapper):
 
     Rajbhandari et al., `ZeRO <https://arxiv.org/abs/1910.02054>`_, 2020.
     """
+
+    # What the engine changes.
+    _keep_in_fp32: tuple[str, ...] | None = None
+    _skips_non_finite = False
 
     def __init__(
         self,
@@ -91,11 +102,14 @@ class ZeroOptimizer(Wrapper):
         init: Init | None = None,
         bucket_mb: float | None = None,
         process_group: "dist.ProcessGroup | None" = None,
+        sync_buffers: SyncBuffers = None,
     ) -> None:
         def options() -> Options:
             if isinstance(optimizer, list | tuple) and not optimizer:
                 raise ValueError("optimizer is an empty list. For a frozen model, pass None.")
-            return Options(stage, dtype, reduce_dtype, offload, bucket_mb)
+            return Options(
+                stage, dtype, reduce_dtype, offload, bucket_mb, sync_buffers, self._keep_in_fp32
+            )
 
         optimizers = _plain_optimizers(optimizer)
         arguments = Arguments(
@@ -103,6 +117,7 @@ class ZeroOptimizer(Wrapper):
         )
         self._core = wrap(model, optimizers, arguments)
         super().__init__(optimizers)
+        vars(self).update(self._core.mode_switches(optimizers))
         self.max_grad_norm = max_grad_norm
         self.overflow = False
         # The last step's gradient norm, with the number of backward calls before it.
@@ -121,16 +136,17 @@ class ZeroOptimizer(Wrapper):
             core, scaler, max_norm = self._core, self.loss_scaler, self.max_grad_norm
             check_step_settings(max_norm, scaler)
             settings = {"max_grad_norm": max_norm, "loss_scaler": repr(scaler)}
-            error = core.objection_inside_gathered("step()")
-            core.sync_state("step()", {SETTINGS: settings}, error=error)
+            core.sync_for_step({SETTINGS: settings})
             core.gradients.check_scale()
             self._last_norm = factor = None
-            if scaler is not None or max_norm is not None:
+            may_skip = scaler is not None or self._skips_non_finite
+            if may_skip or max_norm is not None:
                 norm = self._grad_norm(2)
                 self._last_norm = self._backwards, norm
-                if scaler is not None:
+                if may_skip:
                     # The one place where the host waits for the device.
                     self.overflow = not math.isfinite(norm)
+                if scaler is not None:
                     scaler.update_scale(self.overflow)
                 if max_norm is not None:
                     factor = clip_factor(norm, max_norm)
@@ -251,9 +267,12 @@ class ZeroOptimizer(Wrapper):
         """
         core = self._core
         target = None if device is None else torch.empty(0, device=device).device
-        core.sync_state("unwrap()", error=core.objection_inside_gathered("unwrap()"))
-        core.retire("This ZeroOptimizer has been unwrapped. Wrap the model again to train on.")
-        release(core.sharded, core.stage3, target)
+        with core.sharded.without_changed():
+            core.sync_state("unwrap()", error=core.objection_inside_gathered("unwrap()"))
+            core.check_ranks_agree("unwrap()")
+            core.retire("This ZeroOptimizer has been unwrapped. Wrap the model again to train on.")
+            release(core.sharded, core.stage3, target)
+        mark_plain(core.model)
         if target is not None:
             move_buffers(core.model, target)
         return core.model
@@ -290,6 +309,7 @@ class ZeroOptimizer(Wrapper):
             gradients.norms.clear()
         if factor is not None:
             gradients.multiply_later(self._stepped(), factor)
+        self._core.share_state_keys("step()", gradients.live)
 
     def _stepped(self) -> list[ParamInfo]:
         live = self._core.gradients.live
@@ -304,7 +324,7 @@ class ZeroOptimizer(Wrapper):
     def _weight_pieces(self, infos: Sequence[ParamInfo]) -> list[Tensor]:
         sharded = self._core.sharded
         for bucket in sharded.buckets:
-            bucket.read_master()
+            bucket.read_master(undoable=True)
         pieces = [sharded.bucket_of(i).master_piece(i) for i in infos if i.bucket is not None]
         # Every rank has all of a parameter that is in no bucket, so only one counts it.
         if sharded.comm.rank % sharded.shards == 0:

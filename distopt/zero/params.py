@@ -1,12 +1,15 @@
 """The options, and what we know about each parameter without touching its values."""
 
+import itertools
 import math
+import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from distopt.comm.buffers import SyncBuffers, check_sync_buffers
 from distopt.comm.summaries import to_mask
 from distopt.precision.masters import SIXTEEN_BIT, master_dtype
 from distopt.zero.layout import Item, Plan, default_capacity, plan_buckets
@@ -21,6 +24,8 @@ class Options:
     """The settings that shape memory and traffic. ``ZeroOptimizer`` describes them.
 
     Attributes:
+        keep_in_fp32: Patterns for the names of parameters that ``dtype`` leaves in fp32. By default
+            those that the model lists.
         has_masters: False steps 16-bit weights in 16 bits.
     """
 
@@ -29,9 +34,12 @@ class Options:
     reduce_dtype: torch.dtype | None = None
     offload: bool = False
     bucket_mb: float | None = None
+    sync_buffers: SyncBuffers = None
+    keep_in_fp32: tuple[str, ...] | None = None
     has_masters: bool = True
 
     def __post_init__(self) -> None:
+        check_sync_buffers(self.sync_buffers)
         if type(self.stage) is not int or self.stage not in range(4):
             raise ValueError(
                 f"stage is {self.stage!r}. Pass 0 (shard nothing), 1 (shard the optimizer's "
@@ -115,12 +123,17 @@ class ParamInfo:
         slowest_first = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
         return tensor.permute(slowest_first).reshape(-1)
 
+    def has_changed(self) -> bool:
+        param = self.param
+        return (param.shape, param.dtype, param.device) != (self.shape, self.dtype, self.device)
+
     def check_unchanged(self) -> None:
-        before, now = (f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (self, self.param))
-        if before != now:
+        if self.has_changed():
+            before, now = (f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in (self, self.param))
             raise RuntimeError(
                 f"{self.name} was {before} when it was wrapped, and is now {now}. Move, cast and "
-                "resize the model before wrapping it, or pass device= and dtype= to ZeroOptimizer."
+                "resize the model before wrapping it, or pass device= and dtype= to ZeroOptimizer. "
+                "To do so later, call optimizer.unwrap() first, and then wrap the model again."
             )
 
 
@@ -131,6 +144,7 @@ def collect_params(
     devices: Mapping[int, torch.device] | None = None,
     units: Mapping[int, int] | None = None,
     only: Container[int] | None = None,
+    keep_in_fp32: Sequence[str] | None = None,
 ) -> list[ParamInfo]:
     """Describe the parameters. ``devices``, ``units`` and ``only`` go by a parameter's ``id``."""
     # Batch norm needs its weights in the dtype of its running statistics.
@@ -140,6 +154,7 @@ def collect_params(
         if getattr(module, "running_mean", None) is not None
         for param in module.parameters(recurse=False)
     }
+    kept |= _kept_in_fp32(model, dtype, keep_in_fp32)
     embeddings = sparse_embeddings(model)
     return [
         ParamInfo(
@@ -158,6 +173,47 @@ def collect_params(
         for index, (name, param) in enumerate(model.named_parameters())
         if only is None or id(param) in only
     ]
+
+
+def _kept_in_fp32(
+    model: nn.Module, dtype: torch.dtype | None, patterns: Sequence[str] | None
+) -> set[int]:
+    """As transformers reads its lists: a pattern matches anywhere in a name, and * is any text."""
+    if patterns is None:
+        lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (dtype == torch.half)
+        listed = [(m, getattr(m, name, None)) for m in model.modules() for name in lists]
+    else:
+        listed = [(model, patterns)]
+    return {
+        id(param)
+        for module, some in listed
+        if some and dtype in SIXTEEN_BIT
+        for name, param in module.named_parameters(remove_duplicate=False)
+        if param.dtype == torch.float32 and any(re.search(p.replace("*", ".*"), name) for p in some)
+    }
+
+
+def check_untied(infos: Iterable[ParamInfo], moving: Container[ParamInfo]) -> None:
+    """Raise if a parameter that is about to be copied shares its memory with another."""
+    dense = [i for i in infos if type(i.param) is i.original_class and _is_plain_block(i.param)]
+    dense.sort(key=lambda info: (str(info.param.device), info.param.data_ptr()))
+    for first, second in itertools.pairwise(dense):
+        a, b = first.param, second.param
+        overlap = a.device == b.device and b.data_ptr() < a.data_ptr() + a.nbytes
+        if overlap and (first in moving or second in moving):
+            raise ValueError(
+                f"{first.name} and {second.name} are two parameters on the same memory, and the "
+                "buckets would untie them. Tie them as one, before wrapping: `head.weight = "
+                "embedding.weight`. To copy the values instead, use copy_()."
+            )
+
+
+def _is_plain_block(param: Tensor) -> bool:
+    """Whether the tensor's elements fill one range of real memory."""
+    if type(param.data) is not Tensor or param.layout != torch.strided or param.is_meta:
+        return False
+    extent = sum((n - 1) * stride for n, stride in zip(param.shape, param.stride(), strict=True))
+    return param.numel() == extent + 1 > 0
 
 
 def sparse_embeddings(model: nn.Module) -> set[int]:

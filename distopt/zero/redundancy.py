@@ -3,7 +3,7 @@
 DDP averages the gradients and leaves them whole on every rank, so only the step is divided.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from distopt.comm.choice import resolve_group
 from distopt.comm.communicator import Communicator
 from distopt.optim.wrapper import Wrapper, parameters_of, settings_of
 from distopt.zero.guards.checks import check_supported, describe_state
+from distopt.zero.guards.state_proxy import StateProxy
 from distopt.zero.join import UnevenInputs
 from distopt.zero.replicas import ReplicaCore
 from distopt.zero.state_dict import gather_state, load_state, match_parameters
@@ -88,6 +89,7 @@ class ZeroRedundancyOptimizer(Wrapper, Joinable):
         self._uneven = UnevenInputs(self._core)
         Wrapper.__init__(self, [self.optim])
         Joinable.__init__(self)
+        vars(self).update(self._core.mode_switches([self.optim]))
 
         self.process_group = group
         self.parameters_as_bucket_view = parameters_as_bucket_view
@@ -150,6 +152,9 @@ class ZeroRedundancyOptimizer(Wrapper, Joinable):
     def join_process_group(self) -> Any:
         """The same as ``process_group``."""
         return self.process_group
+
+    def _states(self) -> list[MutableMapping[Any, Any]]:
+        return [StateProxy(*self._core.wrapped[0], self.optim.state)]
 
     def _consolidated(self) -> dict[str, Any]:
         """With the groups' present settings."""

@@ -24,7 +24,7 @@ from distopt.zero.guards import checks
 from distopt.zero.guards.edits import NOBODY, Joined
 from distopt.zero.layout import overlap, shard_range
 from distopt.zero.model import ShardedModel
-from distopt.zero.params import Options, ParamInfo, collect_params, dense_strides
+from distopt.zero.params import Options, ParamInfo, check_untied, collect_params, dense_strides
 from distopt.zero.steppers import Stepper
 from distopt.zero.whole_tensors import WholeTensorStepper
 from distopt.zero.wrapped import Wrapped, guard, make_whole, stepper_of
@@ -57,9 +57,11 @@ class _InPlaceBucket(Bucket):
         self._pieces: dict[ParamInfo, Tensor] = {}
 
     def reclaim_replaced(self) -> list[ParamInfo]:
-        before = self._addresses
+        places = zip(self.infos, self._addresses, map(Tensor.data_ptr, self._params), strict=True)
+        if replaced := [info for info, before, now in places if before != now]:
+            check_untied(self.neighbours, replaced)
         self.load()
-        return [i for i, a, b in zip(self.infos, before, self._addresses, strict=True) if a != b]
+        return replaced
 
     def master_piece(self, info: ParamInfo) -> Tensor:
         if info not in self._pieces:
@@ -189,6 +191,7 @@ class ReplicaCore(Core):
             Update(self, pieces.get).run()
         finally:
             stepper.arguments = {}
+        self.share_state_keys(_STEP, set(live))
 
     def drop_consolidated(self, call: str) -> None:
         if self.consolidated is not None:
@@ -208,6 +211,7 @@ class ReplicaCore(Core):
         self._adopt(_Replicas(infos, comm, as_views=self._as_views))
         self.edits.topic = _WEIGHTS
         _guard_local(self.wrapped[0], self.drop_consolidated)
+        vars(optimizer).update(self.mode_switches([optimizer]))
 
     def _new_params(self) -> list[ParamInfo]:
         infos = _collect_params(self.optimizer)

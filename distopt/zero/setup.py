@@ -3,8 +3,6 @@
 The ranks first check their arguments and compare them, so a refusal leaves everything as it was.
 """
 
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 
@@ -18,18 +16,19 @@ from distopt.comm.choice import choose_transport, resolve_group
 from distopt.comm.communicator import Communicator
 from distopt.comm.streams import HOST
 from distopt.comm.summaries import from_masks, to_mask
+from distopt.optim.ownership import mark_wrapped
 from distopt.precision.scalers import LossScaler
-from distopt.zero.bucket import Bucket
 from distopt.zero.core import CORES, ZeroCore, release
 from distopt.zero.guards import checks
 from distopt.zero.guards.sharded_param import OWNERS
-from distopt.zero.meta import Filler, Init, meta_tensors
+from distopt.zero.meta import Init, load_values, meta_tensors
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import Options, ParamInfo, bucketed, collect_params
 from distopt.zero.schedule import Schedule
 from distopt.zero.stage3 import Stage3
+from distopt.zero.state_dict import check_shapes
 from distopt.zero.units import UnitChoice, Units, find_units
-from distopt.zero.wrapped import make_whole
+from distopt.zero.wrapped import make_whole, steps_whole_tensors
 
 _PHASE = "ZeroOptimizer()"
 _ADVICE = (
@@ -70,7 +69,7 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
         same[checks.MODEL] = checks.describe_model(model)
         same[checks.HYPERPARAMETERS] = checks.describe_groups(optimizers, model.parameters())
 
-    devices = _take_over(model, optimizers, comm)
+    devices, pending = _take_over(model, optimizers, comm)
     _drop_state_of_meta_parameters(model, optimizers, comm)
     with comm.checking(_PHASE) as same:
         infos = _collect_params(model, options, units, device, devices)
@@ -87,17 +86,24 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
     if units is not None and comm.size > 1:
         checks.warn_of_one_unit(infos)
 
-    earlier_gradients = _take_gradients(infos)
+    earlier_gradients = _take_gradients(infos, pending)
     sharded = ShardedModel(infos, options, comm)
     buckets = sharded.add_buckets(bucketed(infos, options))
     schedule = Schedule(sharded)
     stage3 = None if units is None else Stage3(schedule)
-    _load(model, sharded, buckets, stage3, arguments.init, device)
+    load_values(model, sharded, buckets, stage3, arguments.init, device)
     if stage3 is not None and units is not None:
         stage3.hook(units)
     core = ZeroCore(model, schedule, stage3, optimizers, arguments.loss_scaler)
-    for info, gradient in earlier_gradients.items():
-        core.proxies.assign(info, gradient.to(info.device, copy=True))
+    # Bucket by bucket, since a device may have no room for all of them.
+    mine = to_mask(info.bucket or 0 for info in earlier_gradients)
+    for index in from_masks(comm.check_ranks(_PHASE, share=mine)):
+        for info in sharded.buckets[index].infos:
+            if (gradient := earlier_gradients.pop(info, None)) is not None:
+                core.proxies.assign(info, gradient.to(info.device, copy=True))
+        core.proxies.sync(_PHASE, {})
+    if comm.size > 1:
+        mark_wrapped(model)
     return core
 
 
@@ -149,6 +155,7 @@ def _collect_params(
     return collect_params(
         model,
         dtype=options.dtype,
+        keep_in_fp32=options.keep_in_fp32,
         devices={id(param): destination(param) for param in model.parameters()},
         units=None if units is None else units.of_parameter,
     )
@@ -174,76 +181,31 @@ def _existing_state(
     for optimizer in optimizers:
         for info in infos:
             if state := optimizer.state.get(info.param):
+                if not steps_whole_tensors(optimizer):
+                    check_shapes(info, state)
                 found[f"the checksum of the state of {info.name}"] = state
     return found
 
 
-def _take_gradients(infos: Sequence[ParamInfo]) -> dict[ParamInfo, Tensor]:
+def _take_gradients(
+    infos: Sequence[ParamInfo], pending: Mapping[int, Tensor]
+) -> dict[ParamInfo, Tensor]:
     gradients = {}
     for info in infos:
-        if info.param.requires_grad and info.param.grad is not None:
-            gradients[info], info.param.grad = info.param.grad, None
+        gradient = pending.get(id(info.param), info.param.grad)
+        if info.param.requires_grad and gradient is not None:
+            gradients[info], info.param.grad = gradient, None
     return gradients
-
-
-def _load(
-    model: nn.Module,
-    sharded: ShardedModel,
-    buckets: Sequence[Bucket],
-    stage3: Stage3 | None,
-    init: Init | None,
-    device: torch.device | None,
-) -> None:
-    """Move rank 0's values into the buckets, unit by unit, and the buffers to the device."""
-    comm = sharded.comm
-    by_unit: dict[int, list[Bucket]] = defaultdict(list)
-    for bucket in buckets:
-        by_unit[bucket.unit].append(bucket)
-
-    any_meta = any(comm.check_ranks(_PHASE, share=bool(meta_tensors(model))))
-    if init is not None and not any_meta:
-        warnings.warn("init is not used: nothing is on the meta device.", stacklevel=4)
-    filler = Filler(
-        model, sharded.infos, init, device or world.device(), needs_values=comm.rank == 0
-    )
-    for unit in filler.units():
-        if any_meta:
-            try:
-                with comm.checking(_PHASE):
-                    filler.fill(unit)
-            except Exception:
-                filler.undo()
-                if stage3 is not None:
-                    stage3.close()
-                raise
-        for bucket in by_unit[unit]:
-            trainable = bucket.infos[0].param.requires_grad
-            bucket.load(from_rank_0=True, replicated=stage3 is None, trainable=trainable)
-            if stage3 is not None:
-                stage3.unbind(bucket)
-            sharded.trim_heap(bucket)
-
-    for info in sharded.infos:
-        if info.bucket is None:
-            info.param.data = info.param.data.to(info.device, info.dtype)
-            comm.broadcast_tensor(info.param if info.param.is_sparse else info.param.data)
-    if device is not None:
-        move_buffers(model, device)
-    # A buffer's device picks its transport.
-    kinds = {f"the device of {name}": each.device.type for name, each in model.named_buffers()}
-    comm.check_ranks(_PHASE, same={checks.MODEL: kinds})
-    for buffer in model.buffers():
-        comm.broadcast_tensor(buffer)
 
 
 def _take_over(
     model: nn.Module, optimizers: Sequence[Optimizer], comm: Communicator
-) -> dict[int, torch.device]:
+) -> tuple[dict[int, torch.device], dict[int, Tensor]]:
     """Make the model and the optimizers plain, as when a cell runs twice. Collective.
 
     Returns:
         The devices of the parameters that wait on the CPU, by ``id``: a device may not have room
-        for all that were in stage-3 shards.
+        for all that were in stage-3 shards. And the gradients that the earlier wrappers held.
     """
     params = list(model.parameters())
     cores = [core for core in CORES if core.sharded.holds_any(params)]
@@ -255,15 +217,18 @@ def _take_over(
         return next(i for i, param in enumerate(params) if sharded.holds_any([param]))
 
     # The garbage collector may have taken a dropped wrapper, and its masters, on some ranks only.
-    replicated = {place(core.sharded): core.sharded for core in cores if core.stage3 is None}
-    alive = comm.check_ranks(_PHASE, share=set(replicated))
+    by_place = {place(core.sharded): core for core in cores}
+    alive = [
+        by_place[n] for n in sorted(set.intersection(*comm.check_ranks(_PHASE, share={*by_place})))
+    ]
+    pending = {id(i.param): grad for c in alive for i, grad in c.proxies.take_whole(_PHASE).items()}
     for optimizer in optimizers:
         make_whole(optimizer, _PHASE)
     for core in cores:
         core.retire(_TAKEN_OVER)
-    for number in sorted(set.intersection(*alive)):
-        replicated[number].comm.check_ranks(_PHASE)
-        release(replicated[number], None, None)
+    for core in alive:
+        if core.stage3 is None:
+            release(core.sharded, None, None)
 
     devices = {}
     members = set(map(id, params))
@@ -273,12 +238,4 @@ def _take_over(
         stage3.sharded.comm.check_ranks(_PHASE)
         release(stage3.sharded, stage3, HOST if will_return else None)
         devices.update({id(info.param): info.device for info in infos})
-    return devices
-
-
-def move_buffers(model: nn.Module, device: torch.device | str) -> None:
-    """Unlike ``model.to``, this leaves the parameters alone."""
-    moved = {id(buffer): buffer.to(device) for buffer in model.buffers()}
-    for module in model.modules():
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(module, name, moved.get(id(buffer), buffer))
+    return devices, pending

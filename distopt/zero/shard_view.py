@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt.comm.communicator import Cargo
+from distopt.optim.wrapper import State
 from distopt.zero.core import CORES, Core, ZeroCore
 from distopt.zero.gathered import gathered
 from distopt.zero.guards.sharded_param import OWNERS
@@ -21,7 +22,7 @@ from distopt.zero.params import ParamInfo
 from distopt.zero.redundancy import ZeroRedundancyOptimizer
 from distopt.zero.stage3 import Stage3
 from distopt.zero.state_dict import check_state_is_all
-from distopt.zero.steppers import State, is_elementwise
+from distopt.zero.steppers import local_state
 from distopt.zero.whole_tensors import WholeTensorStepper
 from distopt.zero.wrapped import Wrapped
 
@@ -104,13 +105,28 @@ class ShardView:
         """Bring the masters up to date with all that the user has done."""
         if self._core is not None and (collective or self.comm.size == 1):
             error = self._core.objection_inside_gathered(phase) if to_write else None
-            self._core.sync_state(phase, error=error)
+            self._core.sync_state(phase, error=error, compares=to_write)
         else:
             if self._stage3 is not None:
                 self._stage3.abandon_calls()
             self._sharded.refresh()
         for bucket in self._sharded.buckets:
-            bucket.read_master()
+            bucket.read_master(undoable=not to_write)
+
+    def before_save(self, phase: str) -> None:
+        """Even out the buffers, as a step does. Collective."""
+        assert self._core is not None
+        self._core.sync_buffers(phase)
+
+    def after_save(self, phase: str) -> None:
+        """Raise if the ranks differ in a weight or a buffer that they share. Collective."""
+        assert self._core is not None
+        self._core.check_ranks_agree(phase)
+
+    def after_load(self) -> None:
+        """The ranks may have differed, but they have left that behind."""
+        if self._core is not None:
+            self._core.drift.samples.clear()
 
     def piece(self, param: Tensor) -> tuple[Span, Tensor]:
         """A view of this rank's elements: of the master, where there is one."""
@@ -164,11 +180,15 @@ def without_gathering() -> Iterator[None]:
 
 
 class ShardedState:
-    """The state of one plain optimizer inside a wrapper."""
+    """The state of one plain optimizer inside a wrapper.
+
+    Attributes:
+        local: What this rank holds of it, by parameter.
+    """
 
     def __init__(self, wrapped: Wrapped) -> None:
         self.optimizer, self._stepper = wrapped
-        self._sharded = self._stepper.sharded
+        self._sharded, self.local = self._stepper.sharded, local_state(self.optimizer)
         self._rank = self._sharded.comm.rank % self._sharded.shards
 
     def check_can_be_saved(self) -> None:
@@ -198,13 +218,13 @@ class ShardedState:
     def span(self, param: Tensor, key: object, value: object) -> Span | None:
         """The elements that this rank keeps of one entry of the state, if that is cut up."""
         info = self._info(param)
-        is_cut = info in self._stepper.placed and not isinstance(self._stepper, WholeTensorStepper)
-        return _own_span(self._sharded, info) if is_cut and is_elementwise(key, value) else None
+        is_cut = info in self._stepper.placed and self._stepper.is_cut(key, value)
+        return _own_span(self._sharded, info) if is_cut else None
 
     def put(self, param: Tensor, state: State) -> None:
         """Set the state. A rank that holds none of it passes its entries that are no tensors."""
         if self.holds(param):
-            self.optimizer.state[param] = state
+            self.local[param] = state
         elif isinstance(self._stepper, WholeTensorStepper):
             self._stepper.note_settings(self._info(param), state)
 
@@ -239,7 +259,7 @@ class ShardedOptimizer:
     def catch_up(self, phase: str, *, collective: bool) -> None:
         """Divide the state of the parameters that have become trainable."""
         if collective or self.comm.size == 1:
-            self._core.sync_state(phase)
+            self._core.sync_state(phase, compares=False)
         for optimizer, stepper in self._core.wrapped:
             stepper.place(optimizer)
 
@@ -257,6 +277,14 @@ class ShardedOptimizer:
         for each in self._hooked():
             for after in each._optimizer_load_state_dict_post_hooks.values():
                 after(each)
+
+    def after_load(self, phase: str) -> None:
+        """Collective, if the state is divided."""
+        if self.is_divided:
+            self._core.share_state_keys(phase)
+        else:
+            for _, stepper in self._core.wrapped:
+                stepper.sketches.clear()
 
     def has_hooks_on_the_dict(self) -> bool:
         """They would need the whole state dict, which a checkpoint never builds."""

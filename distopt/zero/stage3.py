@@ -232,9 +232,9 @@ class Stage3:
                 self._bound[storage] = bucket
             self._versions[bucket] = storage, bucket.version()
         schedule.in_use[unit] += 1
-        cleanup.callback(schedule.streams.run, self._release, unit)
+        cleanup.callback(schedule.streams.run, self._release, unit, for_user)
 
-    def _release(self, unit: int) -> None:
+    def _release(self, unit: int, for_user: bool) -> None:
         in_use, buckets = self.schedule.in_use, self.schedule.units[unit]
         in_use[unit] -= 1
         if in_use[unit]:
@@ -243,10 +243,11 @@ class Stage3:
         with torch._C._InferenceMode(False):
             try:
                 for bucket in buckets:
-                    if bucket.reclaim_replaced() or bucket.version() != self._versions[bucket][1]:
+                    replaced, version = bucket.reclaim_replaced(), self._versions[bucket][1]
+                    if is_edited := bool(replaced) or bucket.version() != version:
                         self._edits[bucket] = checksum(bucket.wait_weights())
                     # Always, because an edit through .data leaves no trace.
-                    bucket.keep_edits()
+                    bucket.keep_edits(undoable=is_edited or for_user)
             finally:
                 for bucket in buckets:
                     self._bound.pop(self._versions[bucket][0], None)

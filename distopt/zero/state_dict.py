@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.optim.wrapper import parameters_of, settings_of
+from distopt.optim.wrapper import State, parameters_of, settings_of
 from distopt.zero.core import Core, ZeroCore
 from distopt.zero.guards.checks import SETTINGS, STATE, describe_state
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo
-from distopt.zero.steppers import SliceStepper, State, is_elementwise, to_host
+from distopt.zero.steppers import SliceStepper, is_elementwise, local_state, to_host
 from distopt.zero.wrapped import Wrapped
 
 _SAVING = "optimizer.state_dict()"
@@ -34,6 +34,7 @@ def save(core: ZeroCore, to: int | None) -> dict[str, Any]:
 def load(core: ZeroCore, saved: Mapping[str, Any]) -> None:
     """Collective. Nothing changes unless the state fits, and is the same on every rank."""
     core.sync_state(_LOADING)
+    core.drift.samples.clear()
     with core.comm.checking(_LOADING) as same:
         matched = match_parameters(core.wrapped, saved)
         masters = {matched[number]: each for number, each in saved.get("masters", {}).items()}
@@ -82,7 +83,7 @@ def _gather_masters(
     for bucket in sharded.buckets:
         if bucket.master is None or bucket.dtype == bucket.master_dtype:
             continue
-        bucket.read_master()
+        bucket.read_master(undoable=True)
         infos = [info for info in bucket.infos if id(info.param) in numbers]
         mine = to_host([bucket.master_piece(info) for info in infos])
         for info, pieces in sharded.collect(infos, mine, phase, to):
@@ -110,7 +111,7 @@ def match_parameters(wrapped: Sequence[Wrapped], saved: Mapping[str, Any]) -> di
         for number, info in zip(group["params"], infos, strict=True):
             matched[number] = info
             if isinstance(each.stepper, SliceStepper):
-                _check_shapes(info, saved["state"].get(number, {}))
+                check_shapes(info, saved["state"].get(number, {}))
     for number, master in saved.get("masters", {}).items():
         if number not in matched or master.shape != matched[number].shape:
             raise ValueError(f"The state dict's master {number} fits no parameter. {_SAME_MODEL}")
@@ -122,7 +123,8 @@ def load_state(
 ) -> None:
     saved_groups = iter(saved["param_groups"])
     for optimizer, stepper in wrapped:
-        optimizer.state.clear()
+        local = local_state(optimizer)
+        local.clear()
         for group in optimizer.param_groups:
             source = next(saved_groups)
             # In place, so that whoever holds the dict, such as a scheduler, still works.
@@ -134,8 +136,8 @@ def load_state(
                     info, state = matched[number], dict(saved["state"][number])
                     # Placing copies only this rank's part. Other state must be copied here.
                     will_be_placed = stepper.sharded.is_trained(info)
-                    optimizer.state[info.param] = state if will_be_placed else to_host(state)
-        optimizer.state.update(
+                    local[info.param] = state if will_be_placed else to_host(state)
+        local.update(
             {key: to_host(value) for key, value in saved["state"].items() if key not in matched}
         )
         stepper.upgrade_state(optimizer)
@@ -176,7 +178,7 @@ def _parameters(wrapped: Sequence[Wrapped]) -> list[Tensor]:
     return [param for optimizer, _ in wrapped for param in parameters_of(optimizer)]
 
 
-def _check_shapes(info: ParamInfo, whole: State) -> None:
+def check_shapes(info: ParamInfo, whole: State) -> None:
     for key, value in whole.items():
         if is_elementwise(key, value) and value.shape != info.shape:
             raise ValueError(

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import ExitStack
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, optim
@@ -24,6 +24,7 @@ from distopt.optim.like_deepspeed import DeepSpeedCPUAdam, FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
 from distopt.optim.sgd import SGD
 from distopt.optim.shard import FusedStepArgs
+from distopt.optim.wrapper import State, call_on, run_step
 from distopt.precision.masters import master_dtype
 from distopt.zero.bucket import Bucket
 from distopt.zero.model import ShardedModel
@@ -49,13 +50,20 @@ OURS: Set[type[Optimizer]] = {Adam, AdamW, SGD, Lamb, FusedAdam, DeepSpeedCPUAda
 # By name, because for a scalar parameter the shape wouldn't tell.
 _ONE_A_TENSOR = {"step", "mu_product", "eta", "mu"}
 
-State = dict[Any, Any]
 #: This rank's elements of a parameter's gradient, or None if it has no gradient.
 GradientOf = Callable[[ParamInfo], Tensor | None]
 #: Calls of an optimizer, each given the gradients' factor: under None the one that comes first,
 #: and under a bucket's index the one that must precede its all-gather.
 Calls = Mapping[int | None, Callable[[Tensor | None], object]]
 _AddUp = Callable[[Tensor], Tensor]
+
+
+class Sketch(NamedTuple):
+    """A tensor of an optimizer's state, as one process would hold it, without its values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    on_host: bool
 
 
 class Stepper(ABC):
@@ -66,6 +74,10 @@ class Stepper(ABC):
 
     Attributes:
         placed: The parameters whose state is divided. A frozen one's stays whole on every rank.
+        sketches: The keys of each such parameter's state, which ranks that hold none of it know
+            too. A value that is no tensor has None.
+        edits: A checksum of what the user has done to the state since the ranks last compared it.
+        is_running: Whether the optimizer is being called on the shards.
         arguments: Keywords for the optimizer's ``step``. No elementwise optimizer takes any.
         takes_factor: Whether the optimizer can multiply the gradients as it reads them.
     """
@@ -75,6 +87,8 @@ class Stepper(ABC):
     def __init__(self, sharded: ShardedModel) -> None:
         self.sharded = sharded
         self.placed: set[ParamInfo] = set()
+        self.sketches: dict[ParamInfo, dict[Any, Sketch | None]] = {}
+        self.edits, self.is_running = 0, False
         self.arguments: dict[str, Any] = {}
 
     def groups_of(self, optimizer: Optimizer) -> list[list[ParamInfo]]:
@@ -89,17 +103,46 @@ class Stepper(ABC):
             self._assign(new)
             self.placed.update(new)
             for info in new:
-                whole = optimizer.state.pop(info.param, {})
-                if local := self._local_state(info, whole):
-                    optimizer.state[info.param] = self._moved(info, local, group)
+                self.sketches.pop(info, None)
+                if whole := local_state(optimizer).pop(info.param, {}):
+                    self.put(optimizer, group, info, whole)
+
+    def put(
+        self, optimizer: Optimizer, group: dict[str, Any], info: ParamInfo, whole: State
+    ) -> None:
+        """Keep this rank's part of some entries of a parameter's whole state."""
+        device, dtype = self.stepped_as(info)
+        self.sketches.setdefault(info, {}).update(
+            {key: _sketch_when_moved(key, value, device, dtype) for key, value in whole.items()}
+        )
+        if local := self._local_state(info, whole):
+            local_state(optimizer)[info.param].update(self._moved(info, local, group))
+
+    def forget(self, optimizer: Optimizer, info: ParamInfo) -> None:
+        self.sketches.pop(info, None)
+        local_state(optimizer).pop(info.param, None)
+
+    def is_cut(self, key: object, value: object) -> bool:
+        """Whether each rank holds a flat piece of this entry of a placed parameter's state."""
+        return False
+
+    def sketch(self, optimizer: Optimizer, info: ParamInfo) -> dict[Any, Sketch | None]:
+        """Of what this rank holds."""
+        return {
+            key: Sketch(tuple(info.shape if self.is_cut(key, v) else v.shape), v.dtype, v.is_cpu)
+            if isinstance(v, Tensor)
+            else None
+            for key, v in local_state(optimizer).get(info.param, {}).items()
+        }
 
     def whole_state(self, optimizer: Optimizer, phase: str, to: int | None) -> State:
         """A copy of the state as a plain optimizer would hold it, on the CPU. Collective."""
         placed = {id(info.param) for info in self.placed}
-        whole = {key: to_host(v) for key, v in optimizer.state.items() if id(key) not in placed}
+        local = local_state(optimizer)
+        whole = {key: to_host(v) for key, v in local.items() if id(key) not in placed}
         for bucket in self.sharded.buckets:
             infos = [info for info in bucket.infos if info in self.placed]
-            mine = [optimizer.state.get(info.param, {}) for info in infos]
+            mine = [local.get(info.param, {}) for info in infos]
             for info, by_rank in self.sharded.collect(infos, to_host(mine), phase, to):
                 whole[info.param] = self._joined_state(info, by_rank)
         return {key: state for key, state in whole.items() if state or not torch.is_tensor(key)}
@@ -125,12 +168,12 @@ class Stepper(ABC):
         infos = self.groups_of(optimizer)
         empties: State = {info.param: empty(info) for group in infos for info in group}
         groups = [[empties[info.param] for info in group] for group in infos]
-        states = [(empties.get(key, key), each) for key, each in optimizer.state.items()]
+        states: Any = [(empties.get(k, k), each) for k, each in local_state(optimizer).items()]
 
         def upgrade() -> None:
             optimizer.__setstate__({key: vars(optimizer)[key] for key in ("state", "param_groups")})
 
-        _call_on(optimizer, groups, states, upgrade)
+        call_on(optimizer, groups, states, upgrade)
 
     @abstractmethod
     def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[ParamInfo]:
@@ -205,6 +248,9 @@ class SliceStepper(Stepper):
         batches = self._cut(optimizer, gradient_of, by_bucket=gathers or not fused)
         return {key: partial(self._step, optimizer, pieces) for key, pieces in batches.items()}
 
+    def is_cut(self, key: object, value: object) -> bool:
+        return is_elementwise(key, value)
+
     def _cut(
         self, optimizer: Optimizer, gradient_of: GradientOf, *, by_bucket: bool
     ) -> dict[int | None, Pieces]:
@@ -220,7 +266,7 @@ class SliceStepper(Stepper):
 
     def _step(self, optimizer: Optimizer, pieces: Pieces, _: object = None) -> None:
         # The optimizer fills and changes these dicts in place.
-        states = [state or {} for state in map(optimizer.state.get, pieces.params)]
+        states = [state or {} for state in map(local_state(optimizer).get, pieces.params)]
         is_new = not all(states)
         if is_new and type(optimizer) is optim.Adagrad:
             # In torch 2.11, only its constructor makes state.
@@ -229,7 +275,7 @@ class SliceStepper(Stepper):
         run_step(optimizer, pieces.groups, zip(pieces.masters, states, strict=True))
         if is_new:
             filled = zip(pieces.infos, states, strict=True)
-            optimizer.state.update({info.param: state for info, state in filled if state})
+            local_state(optimizer).update({info.param: state for info, state in filled if state})
 
     def _assign(self, infos: Sequence[ParamInfo]) -> None:
         """The layout has decided already."""
@@ -354,45 +400,27 @@ class SparseStepper(SliceStepper):
         )
 
 
-def run_step(
-    optimizer: Optimizer,
-    groups: Sequence[list[Tensor]],
-    states: Iterable[tuple[Tensor, State]],
-    /,
-    **arguments: Any,
-) -> State:
-    """Call the optimizer's own ``step`` on other tensors, and return their state afterwards."""
-    # torch wraps the class's step to run hooks. The wrapper's step has run those, once.
-    step: Any = type(optimizer).step
-    step = step.__wrapped__ if getattr(step, "hooked", False) else step
-    return _call_on(optimizer, groups, states, partial(step, optimizer, **arguments))
+def local_state(optimizer: Optimizer) -> State:
+    """What this rank holds. ``optimizer.state`` may be a proxy, which stands for the whole."""
+    return getattr(optimizer.state, "local", optimizer.state)
 
 
-def _call_on(
-    optimizer: Optimizer,
-    groups: Sequence[list[Tensor]],
-    states: Iterable[tuple[Tensor, State]],
-    call: Callable[[], object],
-) -> State:
-    users_params = [group["params"] for group in optimizer.param_groups]
-    users_state = optimizer.state
-    optimizer.state = working = defaultdict(dict, states)
-    for group, tensors in zip(optimizer.param_groups, groups, strict=True):
-        group["params"] = tensors
-    try:
-        call()
-    finally:
-        optimizer.state = users_state
-        for group, params in zip(optimizer.param_groups, users_params, strict=True):
-            group["params"] = params
-    return working
+def _sketch_when_moved(
+    key: object, value: object, device: torch.device, dtype: torch.dtype
+) -> Sketch | None:
+    if not isinstance(value, Tensor):
+        return None
+    if key == "step":
+        return Sketch(tuple(value.shape), value.dtype, value.is_cpu)
+    dtype = dtype if value.is_floating_point() else value.dtype
+    return Sketch(tuple(value.shape), dtype, device == HOST)
 
 
 def is_elementwise(key: object, value: object) -> bool:
     return isinstance(value, Tensor) and key not in _ONE_A_TENSOR
 
 
-def map_tensors(value: Any, change: Callable[..., Tensor]) -> Any:
+def map_tensors(value: Any, change: Callable[..., Any]) -> Any:
     """A copy of nested lists, tuples and dicts, with ``change`` applied to each tensor."""
     return torch.utils._pytree.tree_map_only(Tensor, change, value)
 

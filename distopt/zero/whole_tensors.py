@@ -1,7 +1,7 @@
 """``WholeTensorStepper``: for any other optimizer, each tensor is stepped whole, on one rank."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 
 import torch
 from torch import Tensor, nn
@@ -9,11 +9,13 @@ from torch.optim import Optimizer
 
 from distopt.comm.communicator import Cargo
 from distopt.comm.handles import Handle
+from distopt.optim.trials import SIDE
+from distopt.optim.wrapper import State, call_on, run_step
 from distopt.zero.bucket import Bucket
 from distopt.zero.layout import assign_owners, overlap, shard_range
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo
-from distopt.zero.steppers import Calls, GradientOf, State, Stepper, run_step
+from distopt.zero.steppers import Calls, GradientOf, Stepper, local_state
 
 # A bucket may have a single owner, so several must travel at once to use every rank's link.
 _IN_FLIGHT = 4
@@ -24,10 +26,16 @@ class WholeTensorStepper(Stepper):
 
     An optimizer that we don't know may count its calls, or index its groups. So its ``step`` runs
     once on every rank, and tensors owned elsewhere appear as empty ones without a gradient.
+
+    Attributes:
+        fills_gaps: They appear as small ones with a gradient, for a class that needs that.
+        method: What to call in place of ``step``.
     """
 
     def __init__(self, sharded: ShardedModel) -> None:
         super().__init__(sharded)
+        self.fills_gaps = False
+        self.method: Callable[[], object] | None = None
         self._rank = sharded.comm.rank % sharded.shards
         self._owners: dict[ParamInfo, int] = {}
         self._loads = [0] * sharded.shards
@@ -43,6 +51,10 @@ class WholeTensorStepper(Stepper):
     def note_settings(self, info: ParamInfo, whole: State) -> None:
         """Keep what a step reads of the state of a tensor that is owned elsewhere."""
         self._placeholder_states[info] = _settings_in(whole)
+
+    def forget(self, optimizer: Optimizer, info: ParamInfo) -> None:
+        super().forget(optimizer, info)
+        self._placeholder_states.pop(info, None)
 
     def may_change(self, optimizer: Optimizer, gradient_of: GradientOf) -> Iterable[ParamInfo]:
         # An optimizer that we don't know may move a weight that has no gradient.
@@ -64,11 +76,16 @@ class WholeTensorStepper(Stepper):
             if info in masters:
                 substitute.data = info.shaped(masters[info])
                 substitute.grad = info.shaped(gradients[info]) if info in gradients else None
+            elif self.fills_gaps:
+                substitute.data = substitute.new_ones([min(size, SIDE) for size in info.shape])
+                substitute.grad = torch.ones_like(substitute) if info in with_gradient else None
         try:
+            self.is_running = True
             self._step(optimizer, groups, owned=set(masters))
             results = {info: info.flattened(self._substitute(info).data) for info in masters}
         finally:
-            for info in masters:
+            self.is_running = False
+            for info in infos if self.fills_gaps else masters:
                 self._empty(info)
         gradients.clear()
         self._from_owners(chosen, results)
@@ -77,22 +94,26 @@ class WholeTensorStepper(Stepper):
         self, optimizer: Optimizer, groups: list[list[ParamInfo]], owned: set[ParamInfo]
     ) -> None:
         infos = [info for group in groups for info in group]
-        before = [(key, v) for key, v in optimizer.state.items() if not isinstance(key, Tensor)]
+        local = local_state(optimizer)
+        before = [(key, v) for key, v in local.items() if not isinstance(key, Tensor)]
         for info in infos:
-            state = optimizer.state.get(info.param, {})
+            state = local.get(info.param, {})
             if info not in owned:
                 state = self._placeholder_states.get(info) or _settings_in(state)
             if state:
                 before.append((self._substitute(info), state))
         substitutes: list[list[Tensor]] = [[self._substitute(s) for s in group] for group in groups]
-        after = run_step(optimizer, substitutes, before, **self.arguments)
+        if self.method is None:
+            after = run_step(optimizer, substitutes, before, **self.arguments)
+        else:
+            after = call_on(optimizer, substitutes, before, self.method)
         for info in infos:
             if state := after.pop(self._substitute(info), None):
                 if info in owned:
-                    optimizer.state[info.param] = state
+                    local[info.param] = state
                 else:
                     self._placeholder_states[info] = state
-        optimizer.state.update({k: v for k, v in after.items() if not isinstance(k, Tensor)})
+        local.update({k: v for k, v in after.items() if not isinstance(k, Tensor)})
 
     def _to_owners(
         self, chosen: set[ParamInfo], piece_of: GradientOf, cargo: Cargo

@@ -1,11 +1,15 @@
 """One of the user's optimizers, wrapped: which stepper divides it, and what it refuses."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from types import MethodType
 from typing import NamedTuple, NoReturn
 
 from torch.optim import Optimizer, SparseAdam
 
+from distopt.optim.trials import needs_every_gradient
+from distopt.optim.wrapper import replace_state
+from distopt.zero.guards.state_proxy import StateProxy
 from distopt.zero.model import ShardedModel
 from distopt.zero.steppers import (
     ELEMENTWISE,
@@ -17,6 +21,8 @@ from distopt.zero.steppers import (
 )
 from distopt.zero.whole_tensors import WholeTensorStepper
 
+#: With these, an optimizer such as a schedule-free one moves the weights to those of its state.
+MODES = ("train", "eval")
 _GUARDED = ("step", "state_dict", "load_state_dict")
 _USE_THE_WRAPPER = (
     "This optimizer is wrapped by ZeroOptimizer, and holds only this rank's shard. Call "
@@ -40,6 +46,7 @@ class _Guard:
 
     def __init__(self, stepper: Stepper, message: str) -> None:
         self.stepper, self.message = stepper, message
+        self.state: StateProxy | None = None
 
     def __reduce__(self) -> NoReturn:
         _refuse(self)
@@ -65,9 +72,11 @@ def steps_whole_tensors(optimizer: Optimizer) -> bool:
     return stepper_for(optimizer) is WholeTensorStepper
 
 
-def divide(optimizer: Optimizer, sharded: ShardedModel) -> Wrapped:
-    """Shard the optimizer's state."""
+def divide(optimizer: Optimizer, sharded: ShardedModel, large: Iterable[object]) -> Wrapped:
+    """Shard the optimizer's state. It may refer to ``large`` objects, which aren't copied."""
     stepper = stepper_for(optimizer)(sharded)
+    if isinstance(stepper, WholeTensorStepper) and sharded.shards > 1:
+        stepper.fills_gaps = needs_every_gradient(optimizer, large)
     stepper.place(optimizer)
     return Wrapped(optimizer, stepper)
 
@@ -80,10 +89,27 @@ def guard(wrapped: Wrapped, message: str = _USE_THE_WRAPPER) -> None:
     vars(wrapped.optimizer)["__reduce_ex__"] = refusal
 
 
+def guard_state(wrapped: Wrapped) -> None:
+    """Make ``optimizer.state`` stand for the whole state, unless it is that already."""
+    optimizer, stepper = wrapped
+    holder = _guard_of(optimizer)
+    if holder and (stepper.sharded.shards > 1 or not isinstance(stepper, WholeTensorStepper)):
+        holder.state = StateProxy(optimizer, stepper, optimizer.state)
+        vars(optimizer)["state"] = holder.state
+
+
+def follow_state(optimizer: Optimizer) -> None:
+    """Take in a dict that the user has assigned to ``optimizer.state``."""
+    holder, given = _guard_of(optimizer), optimizer.state
+    if holder is not None and holder.state is not None and given is not holder.state:
+        vars(optimizer)["state"] = holder.state
+        replace_state(holder.state, given)
+
+
 def stepper_of(optimizer: Optimizer) -> Stepper | None:
     """How an earlier wrapper divided this optimizer, if one has."""
-    holder = getattr(vars(optimizer).get("step"), "__self__", None)
-    return holder.stepper if isinstance(holder, _Guard) else None
+    holder = _guard_of(optimizer)
+    return None if holder is None else holder.stepper
 
 
 def is_wrapped(optimizer: Optimizer) -> bool:
@@ -93,6 +119,16 @@ def is_wrapped(optimizer: Optimizer) -> bool:
 def make_whole(optimizer: Optimizer, phase: str) -> None:
     """Undo an earlier wrapper's division. Collective."""
     if (stepper := stepper_of(optimizer)) is not None:
+        follow_state(optimizer)
         optimizer.state = defaultdict(dict, stepper.whole_state(optimizer, phase, None))
-        for name in (*_GUARDED, "__reduce_ex__"):
+        for name in (*_GUARDED, "__reduce_ex__", *modes_of(optimizer)):
             del vars(optimizer)[name]
+
+
+def modes_of(optimizer: Optimizer) -> list[str]:
+    return [name for name in MODES if callable(getattr(type(optimizer), name, None))]
+
+
+def _guard_of(optimizer: Optimizer) -> _Guard | None:
+    holder = getattr(vars(optimizer).get("step"), "__self__", None)
+    return holder if isinstance(holder, _Guard) else None

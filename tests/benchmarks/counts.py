@@ -24,6 +24,8 @@ BIASES = {"attention_bias": True, "mlp_bias": True}
 SHORT_LAYERS = 3
 BUCKET_MB = 2.5
 RANKS = 2
+# The first steps also compare the ranks' weights.
+WARM_UP = 2
 TOKENS = 8
 SYSTEMS = [name for name in LABELS if name != BARE]
 TITLES = {
@@ -47,7 +49,8 @@ def count_step(system: str, shape: dict, bucket_mb: float, everything: bool) -> 
     step = llama.wrap(system, model, bucket_mb=bucket_mb)
     tokens = torch.arange(TOKENS)[None] + distopt.rank()
     operators, calls, handshakes = counters.Operators(tokens), Counter(), Counter()
-    step(tokens)
+    for _ in range(WARM_UP):
+        step(tokens)
     if everything:
         with operators:
             step(tokens)

@@ -86,7 +86,8 @@ def test_the_adams_are_torchs_on_flat_shards(kind, decouples):
     plain.train(2)
     assert_same_weights(engine, plain.model)
     assert engine.optimizer.optimizer is adam
-    assert {state["exp_avg"].ndim for state in adam.state.values() if "exp_avg" in state} == {1}
+    local = adam.state.local.values()
+    assert {state["exp_avg"].ndim for state in local if "exp_avg" in state} == {1}
 
 
 @case(stage=[2, 3])

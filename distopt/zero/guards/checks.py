@@ -1,10 +1,7 @@
 """What the wrappers refuse or warn of, and what the ranks compare, before anything changes."""
 
-import copy
-import itertools
 import warnings
 import zlib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
@@ -14,6 +11,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from distopt.comm.fingerprint import Topic
 from distopt.comm.summaries import checksum, comparable
+from distopt.optim.trials import check_can_be_divided
 from distopt.optim.wrapper import parameters_of
 from distopt.precision.scalers import LossScaler
 from distopt.zero.params import (
@@ -21,10 +19,10 @@ from distopt.zero.params import (
     Options,
     ParamInfo,
     bucketed,
+    check_untied,
     is_number,
     sparse_embeddings,
 )
-from distopt.zero.steppers import run_step
 from distopt.zero.wrapped import steps_whole_tensors
 
 SETTINGS = Topic("their arguments", "Pass the same arguments on every rank.")
@@ -51,7 +49,6 @@ _REFUSED: dict[type[Optimizer], str] = {
         "optimizer that updates each tensor by itself, such as AdamW or Muon."
     ),
 }
-_STEPS, _SIDE = 4, 4
 
 
 def check_model(model: object) -> None:
@@ -69,6 +66,11 @@ def check_model(model: object) -> None:
     if next(model.parameters(), None) is None:
         raise ValueError(f"This {type(model).__name__} has no parameters to shard.")
     for name, param in model.named_parameters():
+        if type(param).__name__ == "DTensor":
+            raise TypeError(
+                f"{name} is a DTensor: FSDP or tensor parallelism has sharded the model already, "
+                "and ZeroOptimizer doesn't combine with them. Pass the plain model."
+            )
         if isinstance(param, nn.UninitializedParameter):
             raise ValueError(f"{name} is lazy, and has no shape yet. Run one forward first.")
 
@@ -119,16 +121,7 @@ def check_tensors(infos: Sequence[ParamInfo], options: Options) -> None:
                 f"{info.name} is a {type(data).__name__} with the layout {data.layout}, which "
                 "can't go into a flat bucket. Freeze it, and use a stage below 3."
             )
-    dense = [info for info in infos if _is_plain_block(info.param)]
-    dense.sort(key=lambda info: (str(info.param.device), info.param.data_ptr()))
-    for first, second in itertools.pairwise(dense):
-        a, b = first.param, second.param
-        overlap = a.device == b.device and b.data_ptr() < a.data_ptr() + a.nbytes
-        if overlap and (a.requires_grad or b.requires_grad):
-            raise ValueError(
-                f"{first.name} and {second.name} are two parameters on the same memory, and the "
-                "buckets would untie them. Tie them as one: `head.weight = embedding.weight`."
-            )
+    check_untied(infos, {info for info in infos if info.param.requires_grad})
 
 
 def check_sparse(model: nn.Module, optimizers: Sequence[Optimizer], stage: int) -> None:
@@ -179,13 +172,8 @@ def check_supported(optimizer: Optimizer, others: Iterable[object], *, sharded: 
             f"{name} can't be wrapped: its {table!r} looks parameters up by identity, and a step "
             "sees views of their shards. Keep such settings in its groups or in its state."
         )
-    if sharded and _couples_tensors(optimizer, others):
-        raise TypeError(
-            f"{name} can't be sharded: in a trial on two small tensors, its update of one depended "
-            "on the other, as with a global norm. Each rank would see only its own tensors, and "
-            "compute something else. Turn that feature off, or use ZeroOptimizer with stage=0. To "
-            "clip by the global norm, pass it max_grad_norm=."
-        )
+    if sharded:
+        check_can_be_divided(optimizer, others)
 
 
 def warn_of_differences(model: nn.Module, world_size: int) -> None:
@@ -198,9 +186,8 @@ def warn_of_differences(model: nn.Module, world_size: int) -> None:
     if world_size > 1 and (name := next(local_statistics, None)) is not None:
         _warn(
             f"The model has batch norm ({name or 'the model itself'}). Each rank takes statistics "
-            "from its own batch, so the result differs from one process's, and the running "
-            "statistics drift apart. On GPUs, nn.SyncBatchNorm.convert_sync_batchnorm(model) "
-            "shares them."
+            "from its own batch, so the result differs from one process's. On GPUs, "
+            "nn.SyncBatchNorm.convert_sync_batchnorm(model) shares them."
         )
 
 
@@ -270,14 +257,6 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=5)
 
 
-def _is_plain_block(param: Tensor) -> bool:
-    """Whether the tensor's elements fill one range of real memory."""
-    if type(param.data) is not Tensor or param.layout != torch.strided or param.is_meta:
-        return False
-    extent = sum((n - 1) * stride for n, stride in zip(param.shape, param.stride(), strict=True))
-    return param.numel() == extent + 1 > 0
-
-
 def _table_by_parameter(optimizer: Optimizer) -> str | None:
     """The name of an attribute or a group's entry that is keyed by parameters, or by their ids."""
     ids = {id(param) for param in parameters_of(optimizer)}
@@ -289,41 +268,3 @@ def _table_by_parameter(optimizer: Optimizer) -> str | None:
             if any(k in ids if type(k) is int else is_table and id(k) in ids for k in value):
                 return name
     return None
-
-
-def _couples_tensors(optimizer: Optimizer, others: Iterable[object]) -> bool:
-    """A trial can show coupling, but not rule it out. One that fails to run shows nothing."""
-    keep = {id(other): other for other in others}
-    try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            warnings.simplefilter("ignore")
-            calm, again, loud = (_trial(optimizer, keep, size) for size in (1e-3, 1e-3, 1e3))
-    except Exception:
-        return False
-    return torch.equal(calm, again) and not torch.equal(calm, loud)
-
-
-def _trial(optimizer: Optimizer, keep: dict[int, object], neighbour_size: float) -> Tensor:
-    """Step a copy on two tensors a group, and return the first of each."""
-    torch.default_generator.manual_seed(0)
-    memo: dict[int, Any] = {**keep, id(optimizer.state): defaultdict(dict)}
-    twin = memo[id(optimizer)] = object.__new__(type(optimizer))
-    hooks: dict[str, Any] = {key: {} for key in vars(optimizer) if key.endswith("_hooks")}
-    # Methods that a scheduler or an earlier wrapper has patched belong to the original.
-    left_out = {*hooks, *(key for key in vars(optimizer) if hasattr(Optimizer, key))}
-    plain = {key: value for key, value in vars(optimizer).items() if key not in left_out}
-    vars(twin).update(copy.deepcopy(plain, memo), **hooks)
-
-    groups: list[list[Tensor]] = []
-    for group in twin.param_groups:
-        shape = [_SIDE] * (group["params"][0].dim() if group["params"] else 2)
-        groups.append([nn.Parameter(torch.randn(shape) * size) for size in (1, neighbour_size)])
-        # A warm-up may have left the learning rate at zero.
-        group["lr"] = group.get("lr") or 1e-2
-    state: dict[Any, Any] = {}
-    for step in range(_STEPS):
-        for watched, neighbour in groups:
-            watched.grad = torch.randn_like(watched) * 0.1 + 0.1
-            neighbour.grad = (torch.randn_like(neighbour) + 1) * neighbour_size * (step + 1)
-        state = run_step(twin, groups, state.items())
-    return torch.cat([watched.detach().flatten() for watched, _ in groups])

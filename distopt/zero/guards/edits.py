@@ -4,11 +4,15 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from distopt.comm.buffers import Buffers
+from distopt.comm.drift import Samples, Sums, can_be_summed, quick_sums
 from distopt.comm.fingerprint import Topic
 from distopt.comm.streams import HOST
-from distopt.comm.summaries import checksum, from_masks
+from distopt.comm.summaries import checksum, device_checksum, from_masks
+from distopt.zero.bucket import State
+from distopt.zero.guards.sharded_param import ShardedParameter
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo, mask_of
 
@@ -18,6 +22,27 @@ EDITED_WEIGHTS = Topic(
     "every rank (with one seed, if it is random), or make it on one rank inside "
     "`with optimizer.gathered():`.",
 )
+_DRIFTED_WEIGHTS = Topic(
+    "their weights",
+    "Something has changed them, and not alike on all ranks: an edit through .data, a layer that "
+    "initialises itself from its first batch, an optimizer that draws random numbers at stage 0, "
+    "or a layer that no wrapper trains. Make an edit with one seed, or on one rank inside "
+    "`with optimizer.gathered():`. Run an initialising forward before wrapping. Give a new layer "
+    "to optimizer.add_param_group(), and a random optimizer a stage above 0. Wrapping the model "
+    "again gives all ranks the weights of rank 0.",
+)
+_DRIFTED_BUFFERS = Topic(
+    "a buffer",
+    'Each rank updates it from its own batch. Say what you mean: pass sync_buffers="mean" to '
+    'average floating-point buffers at each step, "rank0" to take those of rank 0, or "none" to '
+    "leave each rank its own.",
+)
+_DRIFTED_SCALARS = Topic(
+    "a tensor that is a learning rate, or a factor for p.grad",
+    "Compute it alike on every rank, from values that are averaged over ranks.",
+)
+# The steps that compare all weights, after the first. The last number is also the period.
+_COMPARING_STEPS = (2, 16, 64, 256)
 
 
 class Joined(NamedTuple):
@@ -33,16 +58,20 @@ NOBODY = Joined()
 class EditWatch:
     """Each rank steps its own copy of its shard, so copies that differ would be mixed.
 
-    A weight is compared when its version has changed, and once at the start.
+    A weight is compared when its version has changed, and before the first step.
     """
 
     def __init__(self, sharded: ShardedModel) -> None:
         self.topic = EDITED_WEIGHTS
         self._sharded = sharded
-        # What wrapping has broadcast, and no step evens out, is known to be equal.
         loose = [info for info in sharded.infos if info.bucket is None]
         self._unversioned = {info for info in loose if info.param.is_inference()}
-        self._known = {info: version for info, version in self._versions() if info.bucket is None}
+        self._known = dict(self._versions())
+        self.suspect_all()
+
+    def suspect_all(self) -> None:
+        """Compare all that a step would even out, at the next handshake."""
+        self._known = {info: seen for info, seen in self._known.items() if info.bucket is None}
 
     def report(self) -> int:
         """A mask of the parameters that this rank may have changed."""
@@ -70,6 +99,69 @@ class EditWatch:
     def _versions(self) -> list[tuple[ParamInfo, int]]:
         infos = self._sharded.replicated()
         return [(info, info.param._version) for info in infos if info not in self._unversioned]
+
+
+class DriftWatch:
+    """Compares all that the ranks should hold alike, whatever has changed it.
+
+    Each step samples the buffers and the scalars on a GPU, and a few steps the weights. The error
+    comes up to two steps later, so that the host never waits for a sample.
+    """
+
+    def __init__(self, model: nn.Module, sharded: ShardedModel) -> None:
+        self.samples, self.steps = Samples(), 0
+        self._model, self._sharded, self._comm = model, sharded, sharded.comm
+        self._has_raised = False
+
+    def sample(self, buffers: Buffers, scalars: Sequence[Tensor]) -> None:
+        """At the start of a step."""
+        self.steps += 1
+        is_due = self.steps in _COMPARING_STEPS or self.steps % _COMPARING_STEPS[-1] == 0
+        weights = self._whole_weights() if is_due or self._has_raised else ()
+        self.samples.add(
+            [device_checksum(weight) for weight in weights],
+            quick_sums(filter(can_be_summed, buffers.compared.values())),
+            quick_sums(scalars),
+        )
+
+    def take_reports(self, reports: Sequence[list[Sums]], buffers: Buffers, phase: str) -> None:
+        """Raise on every rank if any sample differs."""
+        if differences := self.samples.differences(reports):
+            self.samples.clear()
+            self.compare_now(buffers, phase)
+            # It is equal again, but a step has used it.
+            topic = (_DRIFTED_WEIGHTS, _DRIFTED_BUFFERS, _DRIFTED_SCALARS)[min(differences)]
+            raise RuntimeError(f"The ranks have differed in {topic.subject}. {topic.fix}")
+
+    def compare_now(self, buffers: Buffers, phase: str) -> None:
+        """Raise on every rank, and name the first tensor that differs. Waits for the device."""
+        if self._comm.size == 1:
+            return
+        sums = {
+            topic: {
+                f"the checksum of {k}": checksum(t) for k, t in some.items() if can_be_summed(t)
+            }
+            for topic, some in (
+                (_DRIFTED_BUFFERS, buffers.compared),
+                (_DRIFTED_WEIGHTS, self._weights()),
+            )
+        }
+        # A loop that catches the error and goes on meets it again.
+        self._has_raised = True
+        self._comm.check_ranks(phase, same=sums)
+        self._has_raised = False
+
+    def _weights(self) -> dict[str, Tensor]:
+        """With those that the model has gained, and the wrapper doesn't know."""
+        named = self._model.named_parameters()
+        return {name: param for name, param in named if not isinstance(param, ShardedParameter)}
+
+    def _whole_weights(self) -> list[Tensor]:
+        """The same, by bucket where they are in one."""
+        sharded = self._sharded
+        loose = [param for param in self._weights().values() if not sharded.holds_any([param])]
+        whole = [b.wait_weights() for b in sharded.buckets if b.state is State.REPLICATED]
+        return [*whole, *filter(can_be_summed, loose)]
 
 
 class _Witness(NamedTuple):

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.comm.streams import HOST
-from distopt.comm.summaries import checksum, from_masks
+from distopt.comm.summaries import checksum, from_masks, is_readable
 from distopt.precision.norms import join_norms, piece_norms
 from distopt.zero.gradients import Gradients, Report
 from distopt.zero.params import ParamInfo, mask_of
@@ -37,6 +37,13 @@ _EDITS = Topic(
     "p.grad stands for the mean over ranks, so change it alike on every rank. To weight ranks by "
     "their number of tokens, use `optimizer.backward(loss, weight=tokens)`.",
 )
+_ASSIGNED = Topic(
+    "a tensor that was assigned to p.grad and changed in place",
+    "An assigned gradient is this rank's own until the wrapper averages it, so clipping or "
+    "unscaling it doesn't act on the mean. Clip with optimizer.clip_grad_norm_() or "
+    "max_grad_norm=, and unscale out of place. If the change is meant for this rank's gradient, "
+    "assign a clone of the result.",
+)
 _SCALE = Topic("their loss scale", "Build and load the GradScaler alike on every rank.")
 _ORDER = Topic("the kind of norm", "Pass the same norm_type on every rank.")
 _UNSYNCED = Topic(
@@ -51,6 +58,8 @@ class GradProxy(Tensor):
     info_index: int
     ticket: object
     owner: "weakref.ref[GradProxies]"
+    #: Whether the real gradient would have a graph, after ``backward(create_graph=True)``.
+    has_graph = False
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -86,6 +95,8 @@ class GradProxy(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if torch.is_grad_enabled() and func.overloadpacket not in _NEED_NO_GRAPH:
+            tree_map_only(cls, _check_has_no_graph, (args, kwargs))
         handler = _HANDLERS.get(func.overloadpacket)
         result = NotImplemented if handler is None else handler(*args, **(kwargs or {}))
         if result is not NotImplemented:
@@ -131,6 +142,8 @@ class GradProxies:
     Attributes:
         tickets: For each parameter with a gradient, the object that its present proxies hold.
         incoming: Gradients that autograd has just added to a proxy.
+        as_made: The address and the version of each parameter's latest gradient from autograd.
+        unread: Factors for gradients that lie on a GPU. Reading one would make the host wait.
     """
 
     def __init__(self, gradients: Gradients) -> None:
@@ -138,6 +151,9 @@ class GradProxies:
         self.owner = weakref.ref(self)
         self.tickets: dict[ParamInfo, object] = {}
         self.incoming: dict[ParamInfo, Tensor] = {}
+        self.as_made: dict[int, tuple[int, int]] = {}
+        self.unread: list[Tensor] = []
+        self._changed_in_place: dict[str, int] = {}
         self._is_whole = self.sharded.options.stage == 0 and not self.sharded.options.offload
         self._last: dict[ParamInfo, Any] = {}
         self._exposed: set[ParamInfo] = set()
@@ -175,6 +191,7 @@ class GradProxies:
         if info not in last or sys.getrefcount(last[info]) > 2 or last[info]._use_count() > 1:
             last[info] = GradProxy(info, self.owner)
         last[info].ticket = self.tickets[info] = object()
+        last[info].has_graph = False
         info.param.grad = last[info]
 
     def refresh(self) -> None:
@@ -185,7 +202,7 @@ class GradProxies:
             gradients.follow_buckets()
             kept = self._kept()
             assigned = {
-                info: self._copy_of(info.param.grad)
+                info: self._copy_of(info, info.param.grad)
                 for info in sharded.infos
                 if info not in kept and info.param.grad is not None and sharded.is_trained(info)
             }
@@ -207,7 +224,9 @@ class GradProxies:
         with DisableTorchFunctionSubclass():
             trainable = mask_of([info for info in self.sharded.infos if info.param.requires_grad])
         edits, self._edits = self._edits, 0
+        changed, self._changed_in_place = self._changed_in_place, {}
         return {
+            _ASSIGNED: changed,
             _TRAINABLE: (hex(trainable), [bucket.index for bucket in self.gradients.buckets]),
             _CLEARED: hex(mask_of(self.gradients.live)),
             _EDITS: edits,
@@ -251,7 +270,7 @@ class GradProxies:
         if sharded.shards == 1:
             return torch._foreach_norm(list(map(gradients.piece, infos)), order)
         if order not in gradients.norms:
-            self._sync("p.grad.norm() or clip_grad_norm_()", {_ORDER: order})
+            self.sync("p.grad.norm() or clip_grad_norm_()", {_ORDER: order})
             pieces = list(map(gradients.piece_if_live, sharded.infos))
             mine = piece_norms(pieces, order, sharded.device)
             gradients.norms[order] = join_norms(sharded.stack(mine), order)
@@ -282,8 +301,9 @@ class GradProxies:
     def unscale(self, infos: Sequence[ParamInfo], found_inf: Tensor, inverse_scale: Tensor) -> None:
         """``GradScaler``'s unscaling. An inf in any rank's shard is found on every rank."""
         self._prepare(infos)
-        scale = 1 / inverse_scale.item() if inverse_scale.device == HOST else None
-        self._sync("GradScaler.unscale_() or GradScaler.step()", {_SCALE: scale})
+        scale = 1 / inverse_scale.item() if is_readable(inverse_scale) else None
+        self.unread += [inverse_scale] * (scale is None)
+        self.sync("GradScaler.unscale_() or GradScaler.step()", {_SCALE: scale})
         pieces = self.gradients.pieces(infos)
         here = pieces[0].device
         found = torch.zeros(1, dtype=torch.float32, device=here)
@@ -301,17 +321,34 @@ class GradProxies:
             if type(grad) is GradProxy and grad.ticket is ticket
         }
 
-    def _copy_of(self, grad: Tensor) -> Tensor:
+    def _copy_of(self, info: ParamInfo, grad: Tensor) -> Tensor:
         """A gradient that the user has assigned, and may change or assign again."""
         if isinstance(grad, GradProxy):
             # A use of it would come back to refresh.
             owner, info = grad.resolve()
             if not owner._is_whole or owner.gradients.pending:
                 raise RuntimeError(f"The gradient of {info.name} can't be another parameter's.")
-            grad = info.shaped(owner.gradients.piece(info))
+            return info.shaped(owner.gradients.piece(info)).clone()
+        # No hook sees an assignment, so clipping can't be made to wait for the mean.
+        version = 0 if grad.is_inference() else grad._version
+        if version and self.as_made.get(info.index) != identify(grad):
+            self._changed_in_place[f"the checksum for {info.name}"] = checksum(grad)
         return grad.clone()
 
-    def _sync(self, phase: str, same: Fingerprint) -> None:
+    def take_whole(self, phase: str) -> dict[ParamInfo, Tensor]:
+        """The mean gradients, whole and on the host, for a new wrapper. Collective."""
+        self.gradients.check_free()
+        self.sync(phase, {})
+        whole, live = dict[ParamInfo, Tensor](), self.gradients.live
+        for bucket in self.gradients.buckets:
+            if not live.isdisjoint(bucket.infos):
+                full, handle = bucket.all_gather(bucket.grad, bucket.master_dtype, "other")
+                handle.wait()
+                views = zip(bucket.infos, bucket.views(full.to(HOST)), strict=True)
+                whole |= {info: view for info, view in views if info in live}
+        return whole
+
+    def sync(self, phase: str, same: Fingerprint) -> None:
         """Make the shards hold the true gradient. Collective."""
         self.refresh()
         same, report = {**self.fingerprint(), **same}, self.gradients.report()
@@ -323,18 +360,35 @@ class GradProxies:
         gradients.apply_deferred()
         if gradients.pending or any(bucket.has_unreduced for bucket in gradients.buckets):
             mask = hex(mask_of(gradients.live | gradients.pending))
-            self._sync("a use of p.grad after no_sync()", {_UNSYNCED: mask})
+            self.sync("a use of p.grad after no_sync()", {_UNSYNCED: mask})
         for info in infos:
             if info not in gradients.live:
                 raise _old(info)
 
     def _note_edit(self, infos: Sequence[ParamInfo], scalars: Sequence[Any]) -> None:
-        # A scalar on a GPU goes unread: reading it would make the host wait.
-        readable = [s for s in scalars if not isinstance(s, Tensor) or s.device == HOST]
+        readable = [scalar for scalar in scalars if is_readable(scalar)]
+        self.unread += [scalar for scalar in scalars if not is_readable(scalar)]
         values = [f"{float(scalar):.5g}" for scalar in readable if scalar is not None]
         for info in infos:
             self._edits = zlib.crc32(f"{info.index} {values}".encode(), self._edits)
             self.gradients.norms.clear()
+
+
+def identify(grad: Tensor) -> tuple[int, int]:
+    """Changes when the tensor is changed in place."""
+    is_dense = type(grad) is Tensor and grad.layout == torch.strided and torch._C._has_storage(grad)
+    return grad.data_ptr() if is_dense else 0, 0 if grad.is_inference() else grad._version
+
+
+def _check_has_no_graph(proxy: GradProxy) -> GradProxy:
+    if proxy.has_graph:
+        raise RuntimeError(
+            f"The gradient of {proxy.resolve()[1].name} comes from backward(create_graph=True), "
+            "but p.grad stands for the mean over ranks, and has no graph to differentiate. For a "
+            "penalty on this rank's gradient, take it with torch.autograd.grad(loss, parameters, "
+            "create_graph=True). To read the value, use p.grad.detach()."
+        )
+    return proxy
 
 
 def _old(info: ParamInfo) -> RuntimeError:
@@ -451,6 +505,7 @@ def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor
         proxies.unscale(infos, found_inf, inverse_scale)
 
 
+_NEED_NO_GRAPH = {aten.detach, aten.zero_, aten._foreach_zero_, aten.add_}
 _SCALAR_METHODS = ("mul_", "div_", "clamp_min_", "clamp_max_")
 _HANDLERS: Mapping[object, Callable[..., Any]] = {
     aten.add_: _accumulate,

@@ -1,0 +1,71 @@
+"""Refusing a plain optimizer's step on a wrapped model, where nothing would average it.
+
+A model stays marked when its wrapper is dropped: the ranks would then each train their own.
+"""
+
+import functools
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from distopt.optim.wrapper import Wrapper
+
+# Each module with its path. The module that was wrapped may be a container that nobody keeps.
+_marked: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
+
+
+def mark_wrapped(model: nn.Module) -> None:
+    _watch_all_optimizers()
+    _marked.update({module: path for path, module in model.named_modules()})
+
+
+def mark_plain(model: nn.Module) -> None:
+    for module in model.modules():
+        _marked.pop(module, None)
+
+
+@functools.cache
+def _watch_all_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, *_: object) -> None:
+    if _marked and not _delegates(optimizer, set()):
+        _check(optimizer)
+
+
+@torch._disable_dynamo
+def _check(optimizer: Optimizer) -> None:
+    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    for name, param in _marked_parameters():
+        if id(param) in stepped and (param.requires_grad or param.grad is not None):
+            raise RuntimeError(
+                f"{type(optimizer).__name__} is about to step {name}, but the model was wrapped in "
+                "ZeroOptimizer, and only the wrapper's step keeps the ranks together. Wrap the "
+                "model again, with all the optimizers that train it: `optimizer = "
+                "distopt.ZeroOptimizer(model, [first, second])`. Pass an optimizer that another "
+                "one holds in that list too. To leave ZeRO, call unwrap() on the wrapper."
+            )
+
+
+def _delegates(optimizer: Optimizer, seen: set[int]) -> bool:
+    """Whether it is a wrapper, or stands in front of one, as Lookahead and local SGD do."""
+    if isinstance(optimizer, Wrapper):
+        return True
+    seen.add(id(optimizer))
+    values = vars(optimizer).values()
+    held = [each for v in values for each in (v if isinstance(v, list | tuple) else [v])]
+    return any(_delegates(o, seen) for o in held if isinstance(o, Optimizer) and id(o) not in seen)
+
+
+def _marked_parameters() -> Iterator[tuple[str, Tensor]]:
+    """With those of the layers that the model has gained since."""
+    for module, path in list(_marked.items()):
+        yield from module.named_parameters(path, recurse=False)
+        for name, child in module.named_children():
+            if child not in _marked:
+                yield from child.named_parameters(f"{path}.{name}".lstrip("."))
