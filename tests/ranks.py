@@ -71,7 +71,8 @@ class _Call:
         self.function, self.arguments = function, arguments
 
     def __str__(self):
-        return "-".join(f"{name}={value}" for name, value in self.arguments.items()) or "once"
+        shown = {name: getattr(value, "__name__", value) for name, value in self.arguments.items()}
+        return "-".join(f"{name}={value}" for name, value in shown.items()) or "once"
 
 
 def _run(calls):

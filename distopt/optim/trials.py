@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from distopt.optim.wrapper import run_step
+from distopt.optim.wrapper import call_on, run_step
 
 #: The size of a trial's tensors, in each dimension.
 SIDE = 4
@@ -61,7 +61,7 @@ def check_can_be_divided(optimizer: Optimizer, others: Iterable[object]) -> None
 
 
 def needs_every_gradient(optimizer: Optimizer, others: Iterable[object]) -> bool:
-    """Whether its step fails on an empty tensor that has no gradient."""
+    """Whether its ``step`` or its ``eval`` fails on an empty tensor that has no gradient."""
     attempt = _attempts(optimizer, others)
     return not isinstance(attempt(None), Tensor) and isinstance(attempt(1.0), Tensor)
 
@@ -114,4 +114,6 @@ def _trial(twin: Optimizer, neighbour_size: float | None) -> Tensor:
                 neighbour.grad = (torch.randn_like(neighbour) + 1) * neighbour_size * (step + 1)
         with _NoCollectives():
             state = run_step(twin, groups, state.items())
+    if neighbour_size is None and hasattr(twin, "eval"):
+        call_on(twin, groups, state.items(), twin.eval)
     return torch.cat([watched.detach().flatten() for watched, _ in groups])

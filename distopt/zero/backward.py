@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from distopt.comm.control import lock
 from distopt.comm.fingerprint import Fingerprint, Topic
-from distopt.zero.gradients import BackwardContext
+from distopt.zero.gradients import BackwardContext, Gradients
 from distopt.zero.guards.grad_proxy import GradProxies, GradProxy, identify
 from distopt.zero.params import ParamInfo
 from distopt.zero.schedule import BACKWARD, Pass, Schedule
@@ -104,7 +104,7 @@ class GradientHooks(Participant):
         self._arrived: Counter[ParamInfo] = Counter()
         self._missing: dict[int, int] = {}
         self._hooks: list[RemovableHandle] = []
-        self.remove = weakref.finalize(self, _unhook, self._hooks, self.schedule, proxies.owner)
+        self.remove = weakref.finalize(self, _unhook, self._hooks, self.gradients, proxies.owner)
         self.remove.atexit = False
         for info in self.schedule.sharded.infos:
             self.watch(info)
@@ -243,10 +243,13 @@ def _on_made(as_made: dict[int, tuple[int, int]], index: int, grad: Tensor | Non
         as_made[index] = identify(grad)
 
 
-def _unhook(hooks: list[RemovableHandle], schedule: Schedule, owner: object) -> None:
+def _unhook(hooks: list[RemovableHandle], gradients: Gradients, owner: object) -> None:
+    schedule = gradients.schedule
     for hook in hooks:
         hook.remove()
-    for info in schedule.sharded.infos:
+    # The proxies of gradients that no step has used stay, and raise until they are cleared.
+    is_lost = gradients.awaits_step and gradients.holds_any()
+    for info in () if is_lost else schedule.sharded.infos:
         if isinstance(info.param.grad, GradProxy) and info.param.grad.owner is owner:
             info.param.grad = None
     # At stage 3 the buckets live on with the model. A failed backward may still owe reductions.

@@ -47,6 +47,7 @@ class Gradients:
             from unweighted calls.
         held_elsewhere: Whether another rank has gradients, as the next backward starts. This one
             may have none, after a weight of 0 under ``no_sync()``.
+        awaits_step: Whether a gradient has been added since the last step.
         in_backward: Whether a backward has begun, and hasn't finished.
         in_step: Whether the wrapped optimizer's ``step`` is running.
     """
@@ -58,7 +59,7 @@ class Gradients:
         self.pending: set[ParamInfo] = set()
         self.norms: dict[float, Tensor] = {}
         self.total_weight: float | None = None
-        self.held_elsewhere = self.in_backward = self.in_step = False
+        self.held_elsewhere = self.awaits_step = self.in_backward = self.in_step = False
         self._zeroed: set[ParamInfo] = set()
         self._has_other_scale = self._has_failed = False
         self._deferred: tuple[Sequence[ParamInfo], Tensor] | None = None
@@ -75,6 +76,7 @@ class Gradients:
         """Add to this rank's gradient of a parameter. The tensor is kept."""
         bucket.add_grad(info, grad.detach() if grad.requires_grad else grad, factor)
         self.pending.add(info)
+        self.awaits_step = True
         if self._zeroed:
             self._zeroed.discard(info)
 

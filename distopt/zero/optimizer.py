@@ -138,6 +138,7 @@ class ZeroOptimizer(Wrapper):
             settings = {"max_grad_norm": max_norm, "loss_scaler": repr(scaler)}
             core.sync_for_step({SETTINGS: settings})
             core.gradients.check_scale()
+            core.gradients.awaits_step = False
             self._last_norm = factor = None
             may_skip = scaler is not None or self._skips_non_finite
             if may_skip or max_norm is not None:
@@ -270,6 +271,7 @@ class ZeroOptimizer(Wrapper):
         with core.sharded.without_changed():
             core.sync_state("unwrap()", error=core.objection_inside_gathered("unwrap()"))
             core.check_ranks_agree("unwrap()")
+            core.gradients.awaits_step = False
             core.retire("This ZeroOptimizer has been unwrapped. Wrap the model again to train on.")
             release(core.sharded, core.stage3, target)
         mark_plain(core.model)
@@ -285,6 +287,13 @@ class ZeroOptimizer(Wrapper):
     def traffic(self) -> Traffic:
         """The bytes that this rank has sent since wrapping."""
         return self._core.comm.traffic()
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """``GradScaler.step`` asks this first, and is otherwise unseen when it skips a step."""
+        self._core.check_in_use()
+        self._core.proxies.check_can_be_unscaled()
+        return False
 
     @property
     def _backwards(self) -> int:

@@ -20,6 +20,7 @@ from distopt.optim.ownership import mark_wrapped
 from distopt.precision.scalers import LossScaler
 from distopt.zero.core import CORES, ZeroCore, release
 from distopt.zero.guards import checks
+from distopt.zero.guards.grad_proxy import GONE, GradProxy
 from distopt.zero.guards.sharded_param import OWNERS
 from distopt.zero.meta import Init, load_values, meta_tensors
 from distopt.zero.model import ShardedModel
@@ -74,6 +75,8 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
     with comm.checking(_PHASE) as same:
         infos = _collect_params(model, options, units, device, devices)
         checks.check_tensors(infos, options)
+        if any(isinstance(info.param.grad, GradProxy) for info in infos):
+            raise RuntimeError(GONE)
         same[checks.MODEL] = checks.describe_layout(infos)
         same[checks.SETTINGS] = {"DISTOPT_TRANSPORT": choose_transport(comm.group, infos[0].device)}
         same[checks.STATE] = checks.describe_state(_existing_state(optimizers, infos))

@@ -24,6 +24,11 @@ _SAME_MODEL = "Load the state of an optimizer that was built alike, on the same 
 def save(core: ZeroCore, to: int | None) -> dict[str, Any]:
     """torch's format, with the masters and the loss scaler beside it. Collective."""
     saved = gather_state(core, _SAVING, to)
+    try:
+        core.check_ranks_agree(_SAVING)
+    except RuntimeError as drift:
+        # The caller has yet to write the file. The next step raises.
+        warnings.warn(str(drift), RuntimeWarning, stacklevel=1)
     if masters := _gather_masters(core.wrapped, core.sharded, _SAVING, to):
         saved["masters"] = masters
     if core.gradients.scaler is not None:

@@ -110,7 +110,12 @@ def assert_same_weights(zero, plain):
 def assert_same(zero, plain):
     """The weights, and the optimizer's state with its step counts."""
     assert_same_weights(zero, plain)
-    assert_close(zero.optimizer.state_dict()["state"], plain.optimizer.state_dict()["state"])
+    assert_close(state_of(zero), state_of(plain))
+
+
+def state_of(side):
+    """In torch, looking a parameter up leaves an empty entry."""
+    return {key: each for key, each in side.optimizer.state_dict()["state"].items() if each != {}}
 
 
 def compare(loop, build=Net, optimizer=sgd, **options):

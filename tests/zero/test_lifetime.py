@@ -137,7 +137,10 @@ def test_a_dropped_wrapper_leaves_a_plain_model_at_once(stage):
     zero.optimizer = None
     # With a hook left over, this would wait for rank 1.
     if distopt.rank() == 0:
+        with pytest.raises(RuntimeError, match="gone.*zero_grad"):
+            zero.model(batch(0, 0)).backward()
         for side in (zero, plain):
+            side.model.zero_grad()
             side.model(batch(0, 0)).backward()
         assert_close(zero.model.head.weight.grad, plain.model.head.weight.grad)
 

@@ -29,7 +29,7 @@ _DRIFTED_WEIGHTS = Topic(
     "or a layer that no wrapper trains. Make an edit with one seed, or on one rank inside "
     "`with optimizer.gathered():`. Run an initialising forward before wrapping. Give a new layer "
     "to optimizer.add_param_group(), and a random optimizer a stage above 0. Wrapping the model "
-    "again gives all ranks the weights of rank 0.",
+    "again, with a new optimizer, gives all ranks the weights of rank 0.",
 )
 _DRIFTED_BUFFERS = Topic(
     "a buffer",

@@ -28,6 +28,11 @@ from distopt.zero.sparse import SparseBucket
 
 aten = torch.ops.aten
 
+GONE = (
+    "This gradient is gone, with the ZeroOptimizer that held it, and no step had used it. To go on "
+    "without it, call model.zero_grad(). To keep gradients, hold the old wrapper until the new one "
+    "is built."
+)
 _TRAINABLE = Topic(
     "which parameters require gradients", "Freeze and unfreeze the same layers on every rank."
 )
@@ -39,10 +44,9 @@ _EDITS = Topic(
 )
 _ASSIGNED = Topic(
     "a tensor that was assigned to p.grad and changed in place",
-    "An assigned gradient is this rank's own until the wrapper averages it, so clipping or "
-    "unscaling it doesn't act on the mean. Clip with optimizer.clip_grad_norm_() or "
-    "max_grad_norm=, and unscale out of place. If the change is meant for this rank's gradient, "
-    "assign a clone of the result.",
+    "An assigned gradient is this rank's own until the wrapper averages it, so clipping it "
+    "doesn't act on the mean. Clip with optimizer.clip_grad_norm_() or max_grad_norm=. If the "
+    "change is meant for this rank's gradient, assign a clone of the result.",
 )
 _SCALE = Topic("their loss scale", "Build and load the GradScaler alike on every rank.")
 _ORDER = Topic("the kind of norm", "Pass the same norm_type on every rank.")
@@ -74,7 +78,7 @@ class GradProxy(Tensor):
 
     def resolve(self) -> "tuple[GradProxies, ParamInfo]":
         if (proxies := self.owner()) is None:
-            raise RuntimeError("This gradient is gone, with the ZeroOptimizer that held it.")
+            raise RuntimeError(GONE)
         info = proxies.sharded.infos[self.info_index]
         if proxies.tickets.get(info) is not self.ticket:
             raise _old(info)
@@ -156,6 +160,7 @@ class GradProxies:
         self._changed_in_place: dict[str, int] = {}
         self._is_whole = self.sharded.options.stage == 0 and not self.sharded.options.offload
         self._last: dict[ParamInfo, Any] = {}
+        self._assigned: set[ParamInfo] = set()
         self._exposed: set[ParamInfo] = set()
         self._edits = 0
 
@@ -208,6 +213,7 @@ class GradProxies:
             }
             self.tickets = {info: self.tickets[info] for info in kept}
             self._exposed &= kept
+            self._assigned = (self._assigned & kept).union(assigned)
             gradients.keep_only(kept)
             gradients.apply_deferred()
             for info, grad in assigned.items():
@@ -251,6 +257,7 @@ class GradProxies:
             self.sharded.comm.check_ranks(phase, same={_EDITS: sums})
 
     def whole(self, info: ParamInfo, use: str) -> Tensor:
+        self.gradients.check_free()
         if not self._is_whole or isinstance(self.sharded.bucket_of(info), SparseBucket):
             raise RuntimeError(
                 f"{use} can't be applied to the gradient of {info.name}: ZeroOptimizer keeps it in "
@@ -312,6 +319,16 @@ class GradProxies:
         found_inf.copy_(torch.maximum(found_inf, anywhere))
         self.gradients.norms.clear()
 
+    def check_can_be_unscaled(self) -> None:
+        """``GradScaler`` would look for an overflow in this rank's own gradient, and skip alone."""
+        self.refresh()
+        if self._assigned and self.sharded.comm.size > 1:
+            raise RuntimeError(
+                "GradScaler can't step gradients that were assigned to p.grad: an overflow on one "
+                "rank wouldn't stop the others. Use scaler.scale(loss).backward(), or autocast to "
+                "bfloat16, which needs no scaler."
+            )
+
     def _kept(self) -> set[ParamInfo]:
         """The parameters whose ``p.grad`` is still a present proxy."""
         grads: list[Any] = [info.param.grad for info in self.tickets]
@@ -339,6 +356,7 @@ class GradProxies:
         """The mean gradients, whole and on the host, for a new wrapper. Collective."""
         self.gradients.check_free()
         self.sync(phase, {})
+        self.gradients.awaits_step = False
         whole, live = dict[ParamInfo, Tensor](), self.gradients.live
         for bucket in self.gradients.buckets:
             if not live.isdisjoint(bucket.infos):
