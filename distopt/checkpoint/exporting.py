@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distopt.checkpoint import manifest
 from distopt.checkpoint.folder import replacing
-from distopt.checkpoint.latest import LATEST, read_latest
+from distopt.checkpoint.latest import PART, read_latest
 from distopt.checkpoint.models import SECTIONS
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.shards import Layout, header_for, stream, widest_first
@@ -73,9 +73,8 @@ def export(
 def _find_checkpoint(folder: Path) -> Path:
     if (folder / manifest.NAME).exists():
         return folder
-    if (folder / LATEST).is_file():
-        folder /= read_latest(folder) or ""
-    if parts := sorted(folder.glob(f"mp_rank_*/{manifest.NAME}")):
+    folder /= read_latest(folder) or ""
+    if parts := sorted(folder.glob(f"{PART}*/{manifest.NAME}")):
         raise ValueError(
             f"The checkpoint in {str(folder)!r} has a model in {len(parts)} parts. Export each by "
             f"its folder, such as {str(parts[0].parent)!r}."

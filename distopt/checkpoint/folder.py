@@ -2,33 +2,29 @@
 
 A save notes in a journal each file that it is about to make or to replace. Only files in the
 journal are ever deleted: so the next save clears up after a kill, and the user's files are safe.
+A checkpoint that a load has locked stays in the journal, for a later save to delete.
 """
 
 import errno
 import os
-import re
 import secrets
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from distopt.checkpoint import manifest
+from distopt.checkpoint import journal, manifest
+from distopt.checkpoint.journal import JOURNAL, names_in, shard_name, token_of
+from distopt.checkpoint.locks import try_lock
 from distopt.checkpoint.shards import Shard, WriteResult, in_background, sync
 from distopt.comm.timeout import timeout_seconds
 
-JOURNAL = ".distopt-journal"
-_OUR_NAMES = re.compile(rf"{manifest.SHARD_NAME.pattern}|manifest-[0-9a-f]{{16}}\.tmp".encode())
 _LONGEST_WAIT_FOR_FILES = 20.0
 _DELETIONS_AT_ONCE = 8
-
-
-def shard_name(token: str, rank: int) -> str:
-    return f"shard-{token}-{rank:05d}.safetensors"
 
 
 class Replacement:
@@ -36,21 +32,26 @@ class Replacement:
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._token = folder, secrets.token_hex(8)
-        self._draft = folder / f"manifest-{self._token}.tmp"
+        self._draft = folder / journal.draft_name(self._token)
         self._journal: BinaryIO | None = None
 
     def begin(self, ranks: int) -> str:
         """Returns the token for the names of the new shards."""
-        manifest.check_is_no_file(self._folder)
+        if self._folder.is_file():
+            cause = "A checkpoint is a folder, not a file"
+            raise NotADirectoryError(errno.ENOTDIR, cause, str(self._folder))
         make_folder(self._folder)
         self._journal = _locked(self._folder / JOURNAL)
         # What a killed save has left may be what fills the disk.
         self._sweep()
         # The files come before the things, whose values may mention any file.
-        old = _names_in(_manifest_text(self._folder).partition(b'"things"')[0])
+        old = names_in(_manifest_text(self._folder).partition(b'"things"')[0])
         new = [self._draft.name, *(shard_name(self._token, rank) for rank in range(ranks))]
         self._journal.write("\n".join(["", *old, *new, ""]).encode())
         sync(self._journal)
+        if not old:
+            # Shards with neither a manifest nor a journal would pass for a damaged checkpoint.
+            sync_folder(self._folder)
         return self._token
 
     def prepare(self, content: manifest.Manifest) -> None:
@@ -65,30 +66,52 @@ class Replacement:
         os.replace(self._draft, self._folder / manifest.NAME)
         sync_folder(self._folder)
 
-    def end(self) -> None:
-        """Delete the checkpoint that has lost, be it the old one or the new."""
+    def end(self, *, all_have_stopped: bool = True) -> None:
+        """Delete the checkpoint that has lost, be it the old one or the new.
+
+        Unless ``all_have_stopped``, a rank may yet make a shard, which the journal must explain.
+        """
         if self._journal is None:
             return
         # What can't be deleted now stays in the journal, for the next save.
         with suppress(OSError, ValueError), self._journal:
-            self._sweep()
+            is_clean = self._sweep()
             if sys.platform == "win32":
                 self._journal.close()
-            (self._folder / JOURNAL).unlink()
+            if is_clean and all_have_stopped:
+                (self._folder / JOURNAL).unlink()
         self._journal = None
 
-    def _sweep(self) -> None:
-        noted = _names_in((self._folder / JOURNAL).read_bytes())
-        if not noted:
-            return
+    def _sweep(self) -> bool:
+        """False if a load is still reading files that would have gone."""
+        if not (noted := journal.noted_in(self._folder)):
+            return True
         # After a kill, the manifest may not be on the disk yet. It must be, before any shard goes.
         sync_folder(self._folder)
-        unused = set(noted).difference(_names_in(_manifest_text(self._folder)))
+        used = names_in(_manifest_text(self._folder))
+        # Shards that have lost their manifest stay until a new checkpoint is whole.
+        unused = set(noted).difference(used) if used else journal.only_begun(noted)
         # Deleting a large file takes long, and there is one for each rank.
-        with ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
-            deletions = [partial((self._folder / name).unlink, missing_ok=True) for name in unused]
+        with ExitStack() as locks, ThreadPoolExecutor(_DELETIONS_AT_ONCE) as pool:
+            busy = {t for t in set(map(token_of, unused)) if not self._keep_loads_out(t, locks)}
+            files = [self._folder / name for name in unused if token_of(name) not in busy]
+            deletions = [partial(file.unlink, missing_ok=True) for file in files]
             for deletion in [in_background(pool, each) for each in deletions]:
                 deletion.result()
+        return not busy
+
+    def _keep_loads_out(self, token: str, locks: ExitStack) -> bool:
+        """False if a load has locked this checkpoint's first shard."""
+        first = self._folder / shard_name(token, 0)
+        # Windows deletes no open file, so it needs no lock, and would refuse ours.
+        if sys.platform == "win32" or not first.is_file():
+            return True
+        # NFS gives this lock only to a writer.
+        for mode in ("r+b", "rb"):
+            with suppress(OSError):
+                file: Any = locks.enter_context(open(first, mode))  # noqa: SIM115
+                return try_lock(file)
+        return True
 
     def _wait_for(self, results: Sequence[WriteResult]) -> None:
         """A network file system may show another host's file late."""
@@ -169,17 +192,12 @@ def _manifest_text(folder: Path) -> bytes:
     return text
 
 
-def _names_in(text: bytes) -> list[str]:
-    return [name.decode() for name in _OUR_NAMES.findall(text)]
-
-
 def _locked(path: Path) -> BinaryIO:
-    """The lock ends with the process, so a kill leaves none behind."""
     if path.is_symlink():
         raise FileExistsError(errno.EEXIST, "save() won't write through a link", str(path))
     while True:
         file = open(path, "ab")  # noqa: SIM115
-        if not _try_lock(file):
+        if not try_lock(file):
             file.close()
             raise RuntimeError(
                 f"Another save is writing to {str(path.parent)!r}. Give each job, each process "
@@ -190,15 +208,3 @@ def _locked(path: Path) -> BinaryIO:
             if os.path.samestat(os.fstat(file.fileno()), path.stat()):
                 return file
         file.close()
-
-
-def _try_lock(file: BinaryIO) -> bool:
-    """False if it is taken. A system without locks counts as free."""
-    if sys.platform != "win32":
-        import fcntl
-
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
-    return True

@@ -1,23 +1,27 @@
 """``load``: every rank checks all that it is going to read, and only then is anything changed."""
 
-import copy
 import os
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from distopt.checkpoint.models import Apply, plan_model_load
+from distopt.checkpoint.changed import mark_changed
+from distopt.checkpoint.models import OWN_BUFFERS, Apply, plan_model_load
 from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader
 from distopt.checkpoint.states import plan_optimizer_load
-from distopt.checkpoint.things import Things, as_path
+from distopt.checkpoint.things import Things, as_path, members_of
+from distopt.checkpoint.undo import Undo, model_may_refuse, optimizer_may_refuse
 from distopt.checkpoint.values import show
 from distopt.comm.control import name_ranks
+from distopt.optim.wrapper import parameters_of
 
 _KINDS = {
     "model": "a model",
@@ -34,14 +38,18 @@ class _Plan:
     Attributes:
         values: The plain values.
         states: The objects' state dicts.
-        reads: They fill the optimizers and this rank's part of the weights.
+        optimizers: They fill the optimizers. Each step comes with the name of its thing.
+        reads: They fill this rank's part of the weights.
         finishes: They run when the weights are whole.
+        at_risk: What may have changed when the user's code refuses: "state" and "weights".
     """
 
     values: dict[str, Any] = field(default_factory=dict)
     states: dict[str, Any] = field(default_factory=dict)
+    optimizers: list[tuple[str, Apply]] = field(default_factory=list)
     reads: list[Apply] = field(default_factory=list)
-    finishes: list[Apply] = field(default_factory=list)
+    finishes: list[tuple[str, Apply]] = field(default_factory=list)
+    at_risk: set[str] = field(default_factory=set)
 
 
 def load(
@@ -63,8 +71,9 @@ def load(
         collective: False for a rank that acts alone, with things that are not sharded.
 
     Raises:
-        FileNotFoundError: If there is no checkpoint, and for no other reason.
-        ValueError: If the checkpoint is damaged, or doesn't fit. No object has then changed.
+        FileNotFoundError: If there is nothing to resume from, and for no other reason.
+        ValueError: If the checkpoint is damaged, is another library's or doesn't fit, or if a hook
+            or an object refuses it. No object has then changed.
 
     Example:
         >>> import tempfile, torch, distopt
@@ -81,55 +90,102 @@ def load(
     """
     ranks = Ranks("load()", process_group, collective)
     folder = ranks.each("", lambda: as_path("path", path))
-    sorted_things = Things(ranks, things)
-    with _open(ranks, folder) as reader:
-        plan = ranks.each("checking", lambda: _plan(reader, sorted_things))
+    sorted_things = sort_things(ranks, things)
+    with open_together(ranks, folder) as reader:
+        return fill(reader, sorted_things, ranks)
+
+
+def sort_things(ranks: Ranks, given: Mapping[str, Any]) -> Things:
+    """Collective. It runs the models' ``state_dict``."""
+    with _not_as_absence():
+        return Things(ranks, given)
+
+
+def open_together(ranks: Ranks, folder: Path) -> Reader:
+    """The same checkpoint on every rank, also while another process is saving. Collective."""
+    earlier = None
+    while True:
+        with ExitStack() as opened:
+            found = ranks.each("opening", partial(_open, ranks, folder, opened))
+            seen = ranks.share("comparing", partial(getattr, found, "checksum", None))
+            if not (others := [rank for rank, each in enumerate(seen) if each != seen[0]]):
+                if isinstance(found, FileNotFoundError):
+                    raise found
+                opened.pop_all()
+                return found
+        # After a save between two ranks' looks, the next look differs.
+        if seen == earlier:
+            raise RuntimeError(
+                f"In {str(folder)!r}, rank 0 and {name_ranks(others)} don't see the same "
+                "checkpoint. Pass every rank the same folder, on a file system that all hosts "
+                "share."
+            )
+        earlier = seen
+
+
+def fill(reader: Reader, things: Things, job: Ranks, unread: Container[str] = ()) -> dict[str, Any]:
+    """Load the things, and return the plain values but those that are to stay ``unread``.
+
+    The ranks of ``job`` may load several checkpoints between them. All succeed, or all fail.
+    """
+    with _not_as_absence():
+        plan = job.each("checking", lambda: _plan(reader, things, unread))
+        at_risk = set().union(*job.share("its hooks", lambda: plan.at_risk))
         _warn_of_left_out(reader)
-        with _objects_loaded(ranks, things, plan.states):
-            ranks.each("reading", lambda: _run(plan.reads))
-    for weights in sorted_things.weights:
-        weights.write(sorted_things.loaded)
+        with Undo() as undo:
+            job.each("copying", lambda: _keep(undo, things, plan, at_risk))
+            _change(things, plan, job)
+            undo.pop_all()
+    _mark_loaded(reader, things)
+    for weights in things.weights:
         weights.after_load()
-    for _, sharded in sorted(sorted_things.sharded.items()):
-        sharded.after_load(ranks.call)
-    ranks.each("finishing", lambda: _run(plan.finishes))
+    if any(OWN_BUFFERS in reader.things[name] for name in things.of_kind("model")):
+        for weights in things.common:
+            weights.sync_buffers(job.call)
     return plan.values
 
 
-def _open(ranks: Ranks, folder: Path) -> Reader:
-    def find() -> Reader | FileNotFoundError:
-        try:
-            return Reader(folder, ranks.rank, ranks.size)
-        except FileNotFoundError as absence:
-            return absence
-
-    found = ranks.each("opening", find)
-    seen = ranks.share("comparing", lambda: found.checksum if isinstance(found, Reader) else None)
-    if others := [rank for rank, checksum in enumerate(seen) if checksum != seen[0]]:
-        raise RuntimeError(
-            f"In {str(folder)!r}, rank 0 and {name_ranks(others)} don't see the same checkpoint. "
-            "Pass every rank the same folder, on a file system that all hosts share."
-        )
-    if isinstance(found, FileNotFoundError):
-        raise found
-    return found
+def _open(ranks: Ranks, folder: Path, opened: ExitStack) -> Reader | FileNotFoundError:
+    try:
+        return opened.enter_context(Reader(folder, ranks.rank, ranks.size))
+    except FileNotFoundError as absence:
+        return absence
 
 
-def _plan(reader: Reader, things: Things) -> _Plan:
+@contextmanager
+def _not_as_absence() -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise ValueError(
+            f"A state_dict() or a hook has missed a file while loading: {error}. Provide that file."
+        ) from error
+
+
+def _plan(reader: Reader, things: Things, unread: Container[str]) -> _Plan:
     plan = _Plan()
     reader.check_files()
     for name, kind in things.kinds.items():
         _check_kind(reader, name, kind, things.given[name])
     # The models are checked first, because a misfit shows best there. They are changed last,
     # because an optimizer that we don't know may yet refuse its state.
-    models = [plan_model_load(reader, things, name) for name in things.of_kind("model")]
-    for name in things.of_kind("optimizer"):
-        plan.reads += plan_optimizer_load(reader, things, name)
-    plan.reads += [read for read, _ in models]
-    plan.finishes += [finish for _, finish in models]
+    for name, model in things.of_kind("model").items():
+        read, finish = plan_model_load(reader, things, name)
+        plan.reads.append(read)
+        plan.finishes.append((name, finish))
+        if model_may_refuse(model):
+            plan.at_risk |= {"state", "weights"}
+    for name, optimizer in things.of_kind("optimizer").items():
+        plan.optimizers += [(name, step) for step in plan_optimizer_load(reader, things, name)]
+        if optimizer_may_refuse(optimizer, reader.things[name]):
+            plan.at_risk.add("state")
+            # Masters that come without their model set the weights, and so may any class's load.
+            named = (id(p) in things.names for o in members_of(optimizer) for p in parameters_of(o))
+            if name not in things.sharded or not all(named):
+                plan.at_risk.add("weights")
     for name, entry in reader.things.items():
         is_object = things.kinds.get(name) == "object"
-        if not is_object and entry["kind"] != "value":
+        if name in unread or (not is_object and entry["kind"] != "value"):
             continue
         if reader.has_mine(entry["value"]):
             found = plan.states if is_object else plan.values
@@ -139,9 +195,50 @@ def _plan(reader: Reader, things: Things) -> _Plan:
     return plan
 
 
-def _run(steps: list[Apply]) -> None:
-    for step in steps:
-        step()
+def _keep(undo: Undo, things: Things, plan: _Plan, at_risk: set[str]) -> None:
+    if "weights" in at_risk:
+        undo.keep_weights(things)
+    if "state" in at_risk:
+        undo.keep_optimizers(things)
+    # Only an object can tell whether its state fits.
+    for name in plan.states:
+        undo.keep_object(things.given[name])
+
+
+def _change(things: Things, plan: _Plan, job: Ranks) -> None:
+    def load_object(name: str) -> None:
+        things.given[name].load_state_dict(plan.states.pop(name))
+
+    objects = [(name, partial(load_object, name)) for name in sorted(plan.states)]
+    job.each("loading objects", lambda: _offer(objects))
+    job.each("loading optimizers", lambda: _offer(plan.optimizers))
+    job.each("reading", lambda: [read() for read in plan.reads])
+    for weights in things.weights:
+        weights.write(things.loaded)
+    for _, sharded in sorted(things.sharded.items()):
+        sharded.after_load(job.call)
+    job.each("finishing", lambda: _offer(plan.finishes))
+
+
+def _mark_loaded(reader: Reader, things: Things) -> None:
+    """Also the weights that have come through a state dict of copies."""
+    models = things.of_kind("model")
+    saved = {f"{name}/{key}" for name in models for key in reader.things[name]["parameters"]}
+    mark_changed(
+        param
+        for param in things.params
+        if id(param) in things.loaded or things.names.get(id(param)) in saved
+    )
+
+
+def _offer(steps: Sequence[tuple[str, Apply]]) -> None:
+    for name, step in steps:
+        try:
+            step()
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise ValueError(f"{show((name,))} refused its saved state: {error}") from error
 
 
 def _check_kind(reader: Reader, name: str, kind: str, thing: object) -> None:
@@ -166,35 +263,11 @@ def _warn_of_left_out(reader: Reader) -> None:
             f"load() has left out {', '.join(dict.fromkeys(reader.left_out))}. That differed "
             f"between the {reader.saved_on} ranks that saved it, and has no place on these "
             f"{reader.size}.",
-            stacklevel=3,
+            stacklevel=4,
         )
-
-
-@contextmanager
-def _objects_loaded(
-    ranks: Ranks, things: Mapping[str, Any], states: dict[str, Any]
-) -> Iterator[None]:
-    """Only an object can tell whether its state fits.
-
-    If one refuses, or an optimizer does in the block, all get their own back.
-    """
-
-    def load_all() -> None:
-        for name in sorted(states):
-            # A fresh object may have no state to give yet.
-            with suppress(Exception):
-                undo.callback(_put_back, things[name], copy.deepcopy(things[name].state_dict()))
-            try:
-                things[name].load_state_dict(states.pop(name))
-            except Exception as error:
-                raise ValueError(f"{show((name,))} refused its saved state: {error}") from error
-
-    with ExitStack() as undo:
-        ranks.each("loading objects", load_all)
-        yield
-        undo.pop_all()
-
-
-def _put_back(thing: Any, state: object) -> None:
-    with suppress(Exception):
-        thing.load_state_dict(state)
+    if reader.from_rank_0:
+        warnings.warn(
+            f"The buffers of {', '.join(reader.from_rank_0)} differed between the "
+            f"{reader.saved_on} ranks that saved them. These {reader.size} get those of rank 0.",
+            stacklevel=4,
+        )

@@ -1,6 +1,5 @@
 """The manifest: the one file whose replacement turns the old checkpoint into the new."""
 
-import errno
 import json
 import math
 import re
@@ -61,11 +60,6 @@ def to_bytes(content: Manifest) -> bytes:
     return data
 
 
-def check_is_no_file(folder: Path) -> None:
-    if folder.is_file():
-        raise NotADirectoryError(errno.ENOTDIR, "A checkpoint is a folder, not a file", str(folder))
-
-
 def size_of(file: Path) -> int:
     try:
         status = file.stat()
@@ -76,16 +70,20 @@ def size_of(file: Path) -> int:
     return status.st_size
 
 
-def read(folder: Path) -> Manifest:
-    """The manifest, with all but its tagged values checked."""
-    file = folder / NAME
-    check_is_no_file(folder)
+def read(file: Path) -> bytes | None:
+    """None if there is no such file. A link that leads nowhere is damage."""
     try:
         file.lstat()
-    except FileNotFoundError:
-        absence = f"There is no checkpoint (no {NAME})"
-        raise FileNotFoundError(errno.ENOENT, absence, str(folder)) from None
-    manifest = _parse(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if (size := size_of(file)) > MAX_BYTES:
+        raise damaged(file, f"has {size:,} bytes, and the limit is {MAX_BYTES:,}")
+    return file.read_bytes()
+
+
+def parse(data: bytes, file: Path) -> Manifest:
+    """The manifest, with all but its tagged values checked."""
+    manifest = parse_json(data, file)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(f"{str(file)!r} is no distopt manifest. Pass a folder that save() wrote.")
     with trusting(file):
@@ -99,7 +97,7 @@ def read(folder: Path) -> Manifest:
                 raise damaged(file, f"names {shard['name']!r:.200}, no shard in its folder")
         if manifest["crc32"] != _checksum({k: v for k, v in manifest.items() if k != "crc32"}):
             raise damaged(file, "fails its checksum")
-        if not _fits(manifest, _SHAPE) or len(manifest["files"]) != manifest["world_size"]:
+        if not _fits(manifest, _SHAPE) or not 0 < len(manifest["files"]) == manifest["world_size"]:
             raise damaged(file, "doesn't follow the format")
         for name, thing in manifest["things"].items():
             if not _fits(thing, _THINGS[thing["kind"]]):
@@ -127,12 +125,6 @@ def parse_json(data: bytes, file: Path) -> Any:
         return json.loads(data.decode())
     except ValueError as error:
         raise damaged(file, f"holds no valid JSON ({error})") from error
-
-
-def _parse(file: Path) -> Any:
-    if (size := size_of(file)) > MAX_BYTES:
-        raise damaged(file, f"has {size:,} bytes, and the limit is {MAX_BYTES:,}")
-    return parse_json(file.read_bytes(), file)
 
 
 def _depth(text: bytes) -> int:

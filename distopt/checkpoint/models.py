@@ -1,7 +1,7 @@
 """A model's entry: its state dict under the plain model's keys, with masters for weights."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distopt.checkpoint.plan import ELSEWHERE, Leaf, SavePlan
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
-from distopt.checkpoint.tensors import identity_of, is_dense
+from distopt.checkpoint.tensors import identity_of, is_dense, is_writable
 from distopt.checkpoint.things import Things, plain_key
 from distopt.checkpoint.values import Node, Place, show
 from distopt.zero import ShardedParameter, without_gathering
@@ -18,38 +18,53 @@ from distopt.zero import ShardedParameter, without_gathering
 Apply = Callable[[], None]
 
 SECTIONS = ("parameters", "buffers", "extra")
+#: Each rank's buffers, where those of a wrapped model differ. ``buffers`` has rank 0's.
+OWN_BUFFERS = "own_buffers"
 _SAME_MODEL = "Build the model that was saved."
 
 
 def plan_model_save(
-    plan: SavePlan, things: Things, name: str, *, frozen: bool, rank: int
+    plan: SavePlan, things: Things, name: str, *, left_out: Set[int], rank: int
 ) -> dict[str, Any]:
+    """``left_out`` has the ids of parameters."""
     model = things.given[name]
     entry: dict[str, Any] = {"kind": "model", **{each: {} for each in (*SECTIONS, "left_out")}}
     params = dict(model.named_parameters(remove_duplicate=False))
     buffers = dict(model.named_buffers(remove_duplicate=False))
     live_buffers = set(map(id, buffers.values()))
+    wrapped = set().union(*(weights.tensors() for weights in things.common))
     tied: dict[object, Node] = {}
+    own: list[Node] = []
     for full_key, value in things.states[name].items():
         key = plain_key(model, full_key)
         param = value if isinstance(value, nn.Parameter) else params.get(full_key)
         is_buffer = param is None and (id(value) in live_buffers or full_key in buffers)
-        if param is not None and not (frozen or param.requires_grad):
+        is_own = is_buffer and (id(value) in wrapped or id(buffers.get(full_key)) in wrapped)
+        if param is not None and id(param) in left_out:
             entry["left_out"][key] = list(param.shape)
         elif param is None and not is_buffer:
             entry["extra"][key] = Leaf(plan.encode((name, key), value))
-        elif param is not None or rank == 0:
+        elif param is not None or is_own or rank == 0:
             if param is not None and param is not value:
                 _warn_if_rounded(things, (name, key), param)
             identity = identity_of(value)
             if identity not in tied:
                 tied[identity] = (
-                    plan.encode((name, key), value, is_copy=False)
+                    plan.encode((name, key), value, is_copy=is_own)
                     if is_buffer
                     else plan_weight_save(plan, things, (name, key), value)
                 )
             entry["buffers" if is_buffer else "parameters"][key] = Leaf(tied[identity])
+            if is_own:
+                own.append([key, tied[identity]])
+    entry[OWN_BUFFERS] = Leaf({"dict": own})
     return entry if rank == 0 else {**entry, "buffers": ELSEWHERE}
+
+
+def drop_equal_buffers(entry: dict[str, Any]) -> None:
+    """For a model's entry, once the ranks' plans are merged."""
+    if not differs_by_rank(entry[OWN_BUFFERS]):
+        del entry[OWN_BUFFERS]
 
 
 def plan_weight_save(plan: SavePlan, things: Things, place: Place, param: Tensor) -> Node:
@@ -69,6 +84,7 @@ def plan_model_load(reader: Reader, things: Things, name: str) -> tuple[Apply, A
     state = things.states[name]
     keys = {plain_key(model, key): key for key in state}
     saved = {key: node for section in SECTIONS for key, node in entry[section].items()}
+    saved |= _own_buffers(reader, name)
     _check_keys(name, keys, [*saved, *entry["left_out"]])
     for key, shape in entry["left_out"].items():
         _check_shape((name, key), state[keys[key]], shape)
@@ -90,6 +106,7 @@ def plan_model_load(reader: Reader, things: Things, name: str) -> tuple[Apply, A
         if source is None or id(target) not in own or not is_dense(target):
             state[keys[key]] = reader.value(node)
         elif id(target) not in fills:
+            _check_is_writable(place, target)
             check_weight(reader, things, source, target)
             fills[id(target)] = source, target
         elif (other := fills[id(target)][0]) != source:
@@ -119,6 +136,16 @@ def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tens
         else:
             reader.fill(source, target)
             torch.autograd.graph.increment_version(target)
+
+
+def _own_buffers(reader: Reader, name: str) -> dict[str, Node]:
+    if (node := reader.things[name].get(OWN_BUFFERS)) is None:
+        return {}
+    if not reader.has_mine(node):
+        reader.from_rank_0.append(show((name,)))
+        return {}
+    with reader.trusting():
+        return dict(reader.mine(node)["dict"])
 
 
 def _warn_if_rounded(things: Things, place: Place, param: Tensor) -> None:
@@ -166,6 +193,13 @@ def _check_is_plain(place: Place, target: Tensor) -> None:
         )
 
 
+def _check_is_writable(place: Place, target: Tensor) -> None:
+    if not isinstance(target, ShardedParameter) and target.numel() and not is_writable(target):
+        raise ValueError(
+            f"{show(place)} is expanded, so it can't be loaded into. Clone it in the model."
+        )
+
+
 def _check_is_for_these_ranks(
     reader: Reader, things: Things, place: Place, node: Node, target: Tensor
 ) -> None:
@@ -174,8 +208,9 @@ def _check_is_for_these_ranks(
     if differs_by_rank(node) and (must_be_equal or not reader.has_mine(node)):
         raise ValueError(
             f"{show(place)} differs between the {reader.saved_on} ranks that saved it, as in local "
-            f"SGD, so it loads only on {reader.saved_on} ranks, and not under ZeroOptimizer. To "
-            "move it elsewhere, load it so, average the weights, and save again."
+            f"SGD or after a drift, so it loads only on {reader.saved_on} ranks, and not under "
+            "ZeroOptimizer. Load it there into the plain model, average the weights or wrap the "
+            "model, which takes those of rank 0, and save again."
         )
 
 

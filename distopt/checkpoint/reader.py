@@ -2,7 +2,7 @@
 
 import bisect
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from distopt.checkpoint import manifest
+from distopt.checkpoint.absence import why_no_manifest
+from distopt.checkpoint.locks import try_lock
 from distopt.checkpoint.shards import Shard, check_size
 from distopt.checkpoint.tensors import COPY_BYTES, DTYPES, memory_of
 from distopt.checkpoint.values import Node, decode
@@ -30,20 +32,23 @@ def tensor_name(node: Node) -> str | None:
 
 
 class Reader:
-    """One rank's view of a checkpoint.
+    """One rank's view of a checkpoint. Until it is closed, no save deletes the files.
 
     Attributes:
         saved_on: The number of ranks that saved it.
         left_out: What differs by rank, and has no place on the ranks that are loading.
+        from_rank_0: The models whose buffers differ by rank, and of which they get rank 0's.
     """
 
     def __init__(self, folder: Path, rank: int = 0, size: int = 1) -> None:
         self.folder, self.rank, self.size = folder, rank, size
-        self._file, self._manifest = folder / manifest.NAME, manifest.read(folder)
+        self._file = folder / manifest.NAME
+        self._manifest, self._lock = _read_and_lock(self._file)
         self.things: dict[str, Any] = self._manifest["things"]
         self.saved_on: int = self._manifest["world_size"]
         self.checksum: str = self._manifest["crc32"]
         self.left_out: list[str] = []
+        self.from_rank_0: list[str] = []
         self._shards: dict[int, Shard] = {}
         self._open: dict[int, Shard] = {}
 
@@ -51,8 +56,12 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         for shard in self._open.values():
             shard.close()
+        self._lock.close()
 
     def files(self) -> list[Path]:
         shards = [self.folder / result["name"] for result in self._manifest["files"]]
@@ -68,7 +77,7 @@ class Reader:
         return not differs_by_rank(node) or self.saved_on == self.size
 
     def mine(self, node: Node) -> Node:
-        with self._trusting():
+        with self.trusting():
             return node["by_rank"][self.rank] if differs_by_rank(node) else node
 
     def span(self, name: str) -> Span:
@@ -81,7 +90,7 @@ class Reader:
         return DTYPES[self._entry(name)["dtype"]]
 
     def decode(self, node: Node, fetch: Callable[[str], Tensor]) -> Any:
-        with self._trusting():
+        with self.trusting():
             return decode(node, fetch)
 
     def sketch(self, node: Node) -> Any:
@@ -143,7 +152,8 @@ class Reader:
                 self._read(name, part, memory_of(staging)[: len(part) * dtype.itemsize])
                 flat[start : start + count].copy_(staging[: len(part)])
 
-    def _trusting(self) -> AbstractContextManager[None]:
+    def trusting(self) -> AbstractContextManager[None]:
+        """For code that takes the structure of the manifest for granted."""
         return manifest.trusting(self._file)
 
     def _entry(self, name: str) -> dict[str, Any]:
@@ -164,10 +174,32 @@ class Reader:
             self._shard(file).read(name, (stop - start) * width, wanted, part)
 
     def _shard(self, number: int) -> Shard:
-        """It stays open, so that a save which replaces this checkpoint can't take it away."""
+        """It stays open, which keeps a save from taking it away where there are no locks."""
         if number not in self._shards:
             self._shards[number] = Shard(self.folder, self._manifest["files"][number])
         self._open[number] = self._shards[number]
         if len(self._open) > _MOST_OPEN_FILES:
             self._open.pop(next(iter(self._open))).close()
         return self._shards[number]
+
+
+def _read_and_lock(file: Path) -> tuple[manifest.Manifest, ExitStack]:
+    """The manifest, and a shared lock on its first shard, which a save looks for.
+
+    A save deletes shards only after it has replaced the manifest. So the lock has come in time if
+    the manifest is still the same, and else there is a newer one to read.
+    """
+    while True:
+        if (data := manifest.read(file)) is None:
+            error = why_no_manifest(file.parent)
+            if manifest.read(file) is None:
+                raise error
+            continue
+        content = manifest.parse(data, file)
+        with ExitStack() as lock:
+            # What is wrong with the shard is reported when it is checked.
+            with suppress(OSError):
+                if (first := file.parent / content["files"][0]["name"]).is_file():
+                    try_lock(lock.enter_context(open(first, "rb")), shared=True)
+            if manifest.read(file) == data:
+                return content, lock.pop_all()

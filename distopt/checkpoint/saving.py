@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -10,14 +10,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distopt.checkpoint.folder import Replacement, make_folder, shard_name
-from distopt.checkpoint.models import plan_model_save
-from distopt.checkpoint.optimizers import plan_optimizer_save
+from distopt.checkpoint.changed import find_changed, mark_changed
+from distopt.checkpoint.folder import Replacement, make_folder
+from distopt.checkpoint.journal import shard_name
+from distopt.checkpoint.models import drop_equal_buffers, plan_model_save
+from distopt.checkpoint.optimizers import innermost, plan_optimizer_save
 from distopt.checkpoint.plan import Leaf, SavePlan, WriteItem, choose_writers, join_pieces, merge
 from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.shards import WriteResult, in_background, write_shard
 from distopt.checkpoint.tensors import fingerprint
-from distopt.checkpoint.things import Things, as_path
+from distopt.checkpoint.things import Things, as_path, members_of
 
 
 def save(
@@ -36,8 +38,10 @@ def save(
     Args:
         path: A folder that all ranks see. It is made if need be, and your files in it are kept.
         things: By name: models, optimizers, anything with a ``state_dict``, and plain values.
-            What differs by rank is kept by rank, except a model's buffers, which are rank 0's.
-        frozen: False leaves out the parameters that need no gradient.
+            What differs by rank is kept by rank, except the buffers of a model that no
+            ZeroOptimizer wraps, which are rank 0's.
+        frozen: False leaves out the parameters that need no gradient, unless they have been
+            trained, or have come from :func:`load`.
         process_group: The ranks that save together. By default all.
         collective: False for a rank that acts alone, with things that are not sharded.
 
@@ -53,17 +57,49 @@ def save(
         {'step': 7}
     """
     ranks = Ranks("save()", process_group, collective)
+    check_ranks_agree(write(ranks, path, things, frozen), ranks.call)
+
+
+def write(ranks: Ranks, path: object, given: Mapping[str, Any], frozen: bool) -> Things:
+    """All of a save but its last check. Collective."""
     folder = ranks.each("", lambda: _check_arguments(path, frozen))
-    sorted_things = Things(ranks, things)
-    for weights in sorted_things.common:
-        weights.before_save(ranks.call)
-    if not _attempt(ranks, folder, sorted_things, frozen=frozen, glance=True):
-        _attempt(ranks, folder, sorted_things, frozen=frozen, glance=False)
-    for weights in sorted_things.common:
-        weights.after_save("the end of save(), which has written its checkpoint")
+    things = Things(ranks, given)
+    for weights in things.common:
+        weights.sync_buffers(ranks.call)
+    left_out = _choose_left_out(ranks, things, frozen)
+    if not _attempt(ranks, folder, things, left_out, glance=True):
+        _attempt(ranks, folder, things, left_out, glance=False)
+    return things
 
 
-def _attempt(ranks: Ranks, folder: Path, things: Things, *, frozen: bool, glance: bool) -> bool:
+def check_ranks_agree(things: Things, call: str) -> None:
+    """It comes last, so that ranks which have drifted apart lose nothing. Collective."""
+    for weights in things.common:
+        weights.after_save(f"the end of {call}, which has written its checkpoint")
+
+
+def _choose_left_out(ranks: Ranks, things: Things, frozen: bool) -> set[int]:
+    """The ids of the parameters that no rank has a reason to save."""
+
+    def to_keep() -> set[int]:
+        given = things.of_kind("optimizer").values()
+        optimizers = [innermost(each) for thing in given for each in members_of(thing)]
+        changed = find_changed(things.params, optimizers)
+        return {
+            number
+            for number, param in enumerate(things.params)
+            if id(param) in changed or (param.requires_grad and not frozen)
+        }
+
+    kept = set().union(*ranks.share("its frozen weights", to_keep))
+    # The signs may be gone by the next save, with the optimizer or the wrapper.
+    mark_changed(param for number, param in enumerate(things.params) if number in kept)
+    return {id(param) for n, param in enumerate(things.params) if not (frozen or n in kept)}
+
+
+def _attempt(
+    ranks: Ranks, folder: Path, things: Things, left_out: Set[int], *, glance: bool
+) -> bool:
     """With ``glance``, copies that start alike are compared in full only while the disk is busy.
 
     Returns False if they differ after all. Nothing has then been published.
@@ -71,7 +107,7 @@ def _attempt(ranks: Ranks, folder: Path, things: Things, *, frozen: bool, glance
     plan = SavePlan()
 
     def list_copies() -> dict[str, Any]:
-        _fill_in(plan, things, frozen, ranks.rank)
+        _fill_in(plan, things, left_out, ranks.rank)
         return plan.copies(compare=ranks.size > 1, glance=glance)
 
     copies = ranks.collect("comparing", ranks.each("listing", list_copies))
@@ -85,6 +121,8 @@ def _attempt(ranks: Ranks, folder: Path, things: Things, *, frozen: bool, glance
     def begin() -> str:
         content["tensors"] = join_pieces([pieces for _, pieces in plans])
         content["things"] = merge([planned for planned, _ in plans])
+        for name in things.of_kind("model"):
+            drop_equal_buffers(content["things"][name])
         return replacement.begin(ranks.size)
 
     try:
@@ -92,12 +130,13 @@ def _attempt(ranks: Ranks, folder: Path, things: Things, *, frozen: bool, glance
         written = _write(ranks, shard, plan, presumed)
         if len({digest for _, digest in written}) > 1:
             _discard(shard)
+            replacement.end()
             return False
         content["files"] = [result for result, _ in written]
         _prepare(ranks, shard, replacement, content)
         ranks.first("publishing", lambda: _publish(replacement))
     finally:
-        replacement.end()
+        replacement.end(all_have_stopped=ranks.size == 1 or ranks.heard_failure)
     return True
 
 
@@ -107,9 +146,9 @@ def _check_arguments(path: object, frozen: object) -> Path:
     return as_path("path", path)
 
 
-def _fill_in(plan: SavePlan, things: Things, frozen: bool, rank: int) -> None:
+def _fill_in(plan: SavePlan, things: Things, left_out: Set[int], rank: int) -> None:
     for name in things.of_kind("model"):
-        plan.things[name] = plan_model_save(plan, things, name, frozen=frozen, rank=rank)
+        plan.things[name] = plan_model_save(plan, things, name, left_out=left_out, rank=rank)
     for name in things.of_kind("optimizer"):
         plan.things[name] = plan_optimizer_save(plan, things, name)
     for kind in ("object", "value"):

@@ -51,6 +51,15 @@ def is_dense(tensor: Tensor) -> bool:
     return is_plain and tensor.layout == torch.strided
 
 
+def is_writable(tensor: Tensor) -> bool:
+    """Whether it has memory of its own to copy into. An expanded tensor has not."""
+    if isinstance(tensor, ShardedParameter) or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+        return False
+    if tensor.is_nested or not is_dense(tensor):
+        return tensor.is_sparse
+    return all(step or size < 2 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def identity_of(tensor: Tensor) -> object:
     """Tied tensors are one object, or the same view of the same memory."""
     if isinstance(tensor, ShardedParameter) or not is_dense(tensor) or not tensor.data_ptr():

@@ -1,5 +1,6 @@
 """The user's ``things``, sorted into kinds, with the shards that lie behind them."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Mapping
@@ -77,6 +78,15 @@ def _state_of(model: nn.Module) -> dict[str, Any]:
     return state
 
 
+def _numbered(weights: ShardView, tensors: list[Tensor]) -> tuple[int, ShardView] | None:
+    """With the place of its first tensor, which names it alike on every rank."""
+    own = weights.tensors()
+    in_buckets = (n for n, tensor in enumerate(tensors) if weights.holds(tensor))
+    others = (n for n, tensor in enumerate(tensors) if id(tensor) in own)
+    number = next(itertools.chain(in_buckets, others), None)
+    return None if number is None else (number, weights)
+
+
 class Things:
     """Collective to build. Afterwards the masters are up to date, and all state is divided.
 
@@ -86,6 +96,7 @@ class Things:
         sharded: The wrappers among the optimizers.
         weights: The buckets that hold any of the parameters.
         common: Those of them whose wrapper all of these ranks share.
+        params: The models' parameters.
         loaded: The ids of the parameters that a load has set.
     """
 
@@ -95,6 +106,7 @@ class Things:
         self.states: dict[str, dict[str, Any]] = {}
         self.names: dict[int, str] = {}
         self.sharded: dict[str, ShardedOptimizer] = {}
+        self.params: list[Tensor] = []
         self.loaded: set[int] = set()
         found = ranks.each("", self._survey)
         ranks.compare("its things", {_THINGS: dict(sorted(self.kinds.items()))})
@@ -144,6 +156,7 @@ class Things:
                 ) is not None:
                     self.names.setdefault(id(param), f"{name}/{plain_key(model, key)}")
             params += own.values()
+        self.params = list(params)
         for name, thing in self.of_kind("optimizer").items():
             self._survey_optimizer(name, thing)
             params += [param for each in members_of(thing) for param in parameters_of(each)]
@@ -151,7 +164,16 @@ class Things:
         for param in params:
             if isinstance(param, ShardedParameter) and not any(w.holds(param) for w in usable):
                 raise self._out_of_reach(self.names.get(id(param), "A parameter"))
-        return {next(n for n, p in enumerate(params) if each.holds(p)): each for each in usable}
+        # A wrapper that has none of them in a bucket still answers for the buffers, and for drift.
+        usable += [
+            each
+            for each in ShardView.in_use()
+            if self.is_common(each)
+            and not each.is_gathered()
+            and not any(map(each.is_same, usable))
+        ]
+        buffers = [each for model in self.of_kind("model").values() for each in model.buffers()]
+        return dict(filter(None, (_numbered(each, [*params, *buffers]) for each in usable)))
 
     def _survey_optimizer(self, name: str, thing: Any) -> None:
         if (sharded := ShardedOptimizer.of(thing)) is not None:

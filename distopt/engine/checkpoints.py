@@ -13,12 +13,14 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from distopt import checkpoint
-from distopt.checkpoint import manifest
+from distopt.checkpoint import loading, saving
+from distopt.checkpoint.changed import find_changed
 from distopt.checkpoint.folder import replacing
-from distopt.checkpoint.latest import LATEST, checked_name, read_latest, write_latest
+from distopt.checkpoint.latest import LATEST, PART, announce_latest, checked_name, write_latest
 from distopt.checkpoint.overlap import Overlap
-from distopt.checkpoint.ranks import WholeJob
+from distopt.checkpoint.random_state import get_random_state, set_random_state
+from distopt.checkpoint.ranks import Ranks, WholeJob
+from distopt.checkpoint.tags import find_tag, open_parts
 from distopt.checkpoint.tensors import identity_of
 from distopt.checkpoint.things import as_path, plain_key
 from distopt.comm.fingerprint import Topic
@@ -28,13 +30,10 @@ from distopt.engine.loader import DataLoader
 from distopt.engine.optimizer import EngineOptimizer
 
 _ARGUMENTS = Topic("their arguments", "Pass the same on every rank. A time in a tag can differ.")
-_PARTS = Topic(
-    "the save that wrote their part of the model",
-    "A save under this tag was cut short. Load another tag.",
-)
 _COUNTERS = ("micro_steps", "global_steps", "skipped_steps", "global_samples")
 # Each key is a thing of its own, so one that differs by rank takes no other with it.
 _CLIENT = "client_state "
+_RANDOM = "random_state"
 _HOW_TO_LOAD_LESS = (
     "To load a part of a checkpoint, pass load_module_strict=False, load_optimizer_states=False "
     "or load_lr_scheduler_states=False."
@@ -58,12 +57,16 @@ class Trainer(Protocol):
 
 
 class Wanted(NamedTuple):
-    """What a load is to bring back, and whether the model's keys must all match."""
+    """What a load is to bring back, and whether the model's keys must all match.
+
+    Attributes:
+        progress: The counters and the random state.
+    """
 
     strict: bool
     optimizer: bool
     scheduler: bool
-    counters: bool
+    progress: bool
 
 
 def save(
@@ -85,14 +88,16 @@ def save(
         **_resumable(engine),
         "counters": {counter: getattr(engine, counter) for counter in _COUNTERS},
         "save_id": ranks.first("naming", lambda: secrets.token_hex(8)),
+        _RANDOM: get_random_state(),
         **_client_things(ranks, client_state),
     }
-    part = _folder_of_part(folder / name, groups)
-    ranks.each(
-        "saving", lambda: checkpoint.save(part, things, frozen=frozen, process_group=groups.data)
-    )
+    part, peers = _folder_of_part(folder / name, groups), Ranks(ranks.call, groups.data, True)
+    if save_latest:
+        ranks.first("announcing", lambda: announce_latest(folder, name, groups.model_size))
+    saved = ranks.each("saving", lambda: saving.write(peers, part, things, frozen))
     if save_latest:
         ranks.first("naming the latest", lambda: write_latest(folder, name))
+    ranks.each("its last check", lambda: saving.check_ranks_agree(saved, ranks.call))
 
 
 def load(
@@ -103,25 +108,27 @@ def load(
     folder = ranks.each("", lambda: as_path("load_dir", load_dir))
     given = ranks.each("its tag", lambda: None if tag is None else _checked_tag(tag))
     ranks.compare("its arguments", {_ARGUMENTS: {"tag": given, **wanted._asdict()}})
-    if (name := ranks.first("looking", lambda: _find(folder, given, groups))) is None:
+    if (name := ranks.first("looking", lambda: find_tag(folder, given, groups.model_size))) is None:
         lacking = f"no file {LATEST!r}" if given is None else f"no checkpoint {given!r}"
         warnings.warn(f"Nothing is loaded: {str(folder)!r} has {lacking}.", stacklevel=3)
         return None, None
 
-    part = _folder_of_part(folder / name, groups)
-    saved = ranks.each("opening", lambda: manifest.read(part)["things"])
-    ranks.compare("its parts", {_PARTS: saved.get("save_id")})
-    things, rates = _things_to_load(engine, wanted, saved), engine.get_lr()
-    try:
-        values = ranks.each(
-            "loading", lambda: checkpoint.load(part, things, process_group=groups.data)
-        )
-    except ValueError as error:
-        error.add_note(_HOW_TO_LOAD_LESS)
-        raise
+    part, peers = _folder_of_part(folder / name, groups), Ranks(ranks.call, groups.data, True)
+    with open_parts(ranks, peers, part) as reader:
+        things, rates = _things_to_load(engine, wanted, reader.things), engine.get_lr()
+        # Other ranks draw for other samples, and copies of one stream would give equal masks.
+        unread = () if wanted.progress and reader.saved_on == peers.size else [_RANDOM]
+        try:
+            sorted_things = ranks.each("sorting", lambda: loading.sort_things(peers, things))
+            values = loading.fill(reader, sorted_things, ranks, unread)
+        except ValueError as error:
+            error.add_note(_HOW_TO_LOAD_LESS)
+            raise
     engine.zero_grad()
     _follow_schedule(engine, things, rates)
-    if wanted.counters and "counters" in values:
+    if _RANDOM in values:
+        set_random_state(values[_RANDOM])
+    if wanted.progress and "counters" in values:
         for counter in _COUNTERS:
             setattr(engine, counter, values["counters"][counter])
         # Gradients aren't saved, so an accumulation starts now. Its length may have changed.
@@ -164,26 +171,7 @@ def _checked_tag(tag: object) -> str:
 
 def _folder_of_part(folder: Path, groups: Groups) -> Path:
     """Where the ranks with this part of the model keep it."""
-    return folder if groups.model is None else folder / f"mp_rank_{groups.model.rank():02d}"
-
-
-def _holds_checkpoint(folder: Path, groups: Groups) -> bool:
-    """Raises for one that we can't load, which must not pass for none: a job would start afresh."""
-    parts = sum((part / manifest.NAME).exists() for part in folder.glob("mp_rank_*"))
-    is_whole = (folder / manifest.NAME).exists()
-    if (is_whole and groups.model is None) or (parts == groups.model_size > 1):
-        return True
-    if is_whole or parts:
-        raise ValueError(
-            f"The checkpoint in {str(folder)!r} has a model in {parts or 1} parts, and this job in "
-            f"{groups.model_size}. Use an mpu that splits it as it was saved."
-        )
-    if any(folder.glob("*_model_states.pt")):
-        raise ValueError(
-            f"DeepSpeed wrote {str(folder)!r}, in a format that distopt doesn't read. Take the "
-            "weights out with its zero_to_fp32.py, and load them before initialize()."
-        )
-    return False
+    return folder if groups.model is None else folder / f"{PART}{groups.model.rank():02d}"
 
 
 def _resumable(engine: Trainer) -> dict[str, Any]:
@@ -228,18 +216,6 @@ def _warn_of_what_is_lost(engine: Trainer) -> None:
         )
 
 
-def _find(folder: Path, tag: str | None, groups: Groups) -> str | None:
-    name = read_latest(folder) if tag is None else tag
-    if name is None or _holds_checkpoint(folder / name, groups):
-        return name
-    if tag is None:
-        raise FileNotFoundError(
-            f"{str(folder / LATEST)!r} names the checkpoint {name!r}, which is gone. Pass "
-            "another as tag=, or delete that file to start afresh."
-        )
-    return None
-
-
 def _things_to_load(engine: Trainer, wanted: Wanted, saved: Mapping[str, Any]) -> dict[str, Any]:
     is_wanted = {
         "optimizer": wanted.optimizer,
@@ -267,10 +243,12 @@ def _follow_schedule(engine: Trainer, loaded: Mapping[str, Any], rates: list[flo
 def _with_own_storage(model: nn.Module, state: dict[str, Any], frozen: bool) -> dict[str, Any]:
     """A weight is a view of a bucket, all of which ``torch.save`` would write."""
     params = dict(model.named_parameters(remove_duplicate=False))
+    changed = set() if frozen else find_changed(list(params.values()), ())
     copies: dict[object, Tensor] = {}
     own = {}
     for key, value in state.items():
-        if not frozen and key in params and not params[key].requires_grad:
+        param = params.get(key)
+        if not (frozen or param is None or param.requires_grad or id(param) in changed):
             continue
         if isinstance(value, Tensor):
             identity = identity_of(value)

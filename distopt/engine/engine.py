@@ -227,7 +227,8 @@ class Engine(nn.Module, Getters):
             tag: By default ``global_step`` and their number.
             client_state: Plain values of yours, which :meth:`load_checkpoint` returns.
             save_latest: Then write the tag into the file ``save_dir/latest``.
-            exclude_frozen_parameters: Leave out those that need no gradient.
+            exclude_frozen_parameters: Leave out those that need no gradient, unless they have been
+                trained, or have come from a checkpoint.
         """
         tag = f"global_step{self.global_steps}" if tag is None else tag
         frozen = not exclude_frozen_parameters
@@ -251,17 +252,21 @@ class Engine(nn.Module, Getters):
             load_module_strict: False passes over keys that only one side has.
             load_optimizer_states: False leaves the optimizer and the loader as they are.
             load_lr_scheduler_states: False leaves the scheduler, and its rates.
-            load_module_only: Leave all but the model, also the counters.
+            load_module_only: Leave all but the model, also the counters and the random state.
 
         Returns:
-            The checkpoint's folder and the client state. Where there is none it warns, and
-            returns ``(None, None)``.
+            The checkpoint's folder and the client state. Where ``load_dir`` has no checkpoint at
+            all it warns, and returns ``(None, None)``.
+
+        Raises:
+            ValueError: If it has some, but neither ``tag`` nor ``latest`` names one. Also if the
+                checkpoint is damaged, another library's, or doesn't fit. Nothing has then changed.
         """
         wanted = checkpoints.Wanted(
             strict=load_module_strict,
             optimizer=load_optimizer_states and not load_module_only,
             scheduler=load_lr_scheduler_states and not load_module_only,
-            counters=not load_module_only,
+            progress=not load_module_only,
         )
         return checkpoints.load(self, self._groups, load_dir, tag, wanted)
 

@@ -3,16 +3,18 @@
 Other folders reach the shards only through this file, so they know nothing of buckets or stages.
 """
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt.comm.communicator import Cargo
+from distopt.comm.streams import HOST
 from distopt.optim.wrapper import State
+from distopt.zero.bucket import State as Weights
 from distopt.zero.core import CORES, Core, ZeroCore
 from distopt.zero.gathered import gathered
 from distopt.zero.guards.sharded_param import OWNERS
@@ -81,6 +83,20 @@ class ShardView:
         return [each for each in found.values() if each._sharded.holds_any(params)]
 
     @classmethod
+    def in_use(cls) -> list["ShardView"]:
+        """Also those with no bucket, such as that of a frozen model below stage 3.
+
+        Wrapping again doesn't retire such a wrapper, so only a model's newest one counts.
+        """
+        found, taken = [], set[int]()
+        for core in sorted(CORES, key=lambda core: -core.comm._number):
+            view = cls(core.sharded, core, core.stage3)
+            if taken.isdisjoint(tensors := view.tensors()):
+                found.append(view)
+            taken |= tensors
+        return found
+
+    @classmethod
     def by_wrapper(cls, params: Sequence[Tensor]) -> list[tuple["ShardView | None", list[Tensor]]]:
         """The parameters of each live wrapper, and with None the rest, in the order given."""
         cores = list(CORES)
@@ -93,6 +109,14 @@ class ShardView:
     def holds(self, param: Tensor) -> bool:
         """Whether the parameter is in a bucket. A frozen one may not be."""
         return self._sharded.holds_any([param])
+
+    def is_same(self, other: "ShardView") -> bool:
+        return self._sharded is other._sharded
+
+    def tensors(self) -> set[int]:
+        """The ``id`` of each parameter and buffer of the wrapped model, in a bucket or not."""
+        buffers = () if self._core is None else self._core.model.buffers()
+        return {*(id(info.param) for info in self._sharded.infos), *map(id, buffers)}
 
     def has_master(self, param: Tensor) -> bool:
         return self._sharded.is_trained(self._info(param))
@@ -113,7 +137,7 @@ class ShardView:
         for bucket in self._sharded.buckets:
             bucket.read_master(undoable=not to_write)
 
-    def before_save(self, phase: str) -> None:
+    def sync_buffers(self, phase: str) -> None:
         """Even out the buffers, as a step does. Collective."""
         assert self._core is not None
         self._core.sync_buffers(phase)
@@ -127,6 +151,24 @@ class ShardView:
         """The ranks may have differed, but they have left that behind."""
         if self._core is not None:
             self._core.drift.samples.clear()
+
+    def copy_to_host(self) -> Callable[[], None]:
+        """Copy this rank's weights and masters. Returns a function that puts them back."""
+        live, unedited = [], {bucket: bucket._unedited for bucket in self._sharded.buckets}
+        for bucket in self._sharded.buckets:
+            is_whole = bucket.state is Weights.REPLICATED
+            live.append(bucket.wait_weights() if is_whole else bucket.shard)
+            if bucket.master is not None and bucket.master is not bucket.shard:
+                live.append(bucket.master)
+        copies = [each.to(HOST, copy=True) for each in live]
+
+        def put_back() -> None:
+            for tensor, copy in zip(live, copies, strict=True):
+                tensor.copy_(copy)
+            for bucket, master in unedited.items():
+                bucket._unedited = master
+
+        return put_back
 
     def piece(self, param: Tensor) -> tuple[Span, Tensor]:
         """A view of this rank's elements: of the master, where there is one."""
@@ -190,6 +232,19 @@ class ShardedState:
         self.optimizer, self._stepper = wrapped
         self._sharded, self.local = self._stepper.sharded, local_state(self.optimizer)
         self._rank = self._sharded.comm.rank % self._sharded.shards
+
+    @staticmethod
+    def held_by(optimizer: Optimizer) -> list[State]:
+        """What this rank has of any optimizer's state: a wrapper has one for each member."""
+        if (wrapper := ShardedOptimizer.of(optimizer)) is not None:
+            return [member.local for member in wrapper.members()]
+        return [local_state(optimizer)] if hasattr(optimizer, "state") else []
+
+    def bookkeeping(self) -> list[Any]:
+        """The containers that a load changes, besides ``local``."""
+        stepper = self._stepper
+        notes = [stepper._placeholder_states] if isinstance(stepper, WholeTensorStepper) else []
+        return [self.optimizer.param_groups, stepper.placed, stepper.sketches, *notes]
 
     def check_can_be_saved(self) -> None:
         check_state_is_all(self.optimizer)

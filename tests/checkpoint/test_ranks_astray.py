@@ -62,9 +62,9 @@ def test_ranks_with_folders_of_their_own_publish_nothing():
             distopt.load(folder, {})
         # Or some ranks would start afresh while the others resume.
         with pytest.raises(RuntimeError, match="don't see the same checkpoint"):
-            distopt.load(root if distopt.rank() else folder, {})
+            distopt.load(root / "empty" if distopt.rank() else folder, {})
         with pytest.raises(FileNotFoundError):
-            distopt.load(root, {})
+            distopt.load(root / "empty", {})
 
 
 @case()

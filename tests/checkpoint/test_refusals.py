@@ -88,8 +88,8 @@ def test_no_checkpoint(tmp_path):
         with pytest.raises(FileNotFoundError, match="There is no checkpoint"):
             distopt.load(folder, {})
     (tmp_path / "run.pt").write_bytes(pickle.dumps({}))
-    for call in (distopt.save, distopt.load):
-        with pytest.raises(NotADirectoryError, match="A checkpoint is a folder"):
+    for call, kind in [(distopt.save, NotADirectoryError), (distopt.load, ValueError)]:
+        with pytest.raises(kind, match="A checkpoint is a folder"):
             call(tmp_path / "run.pt", {})
 
 

@@ -2,14 +2,18 @@
 
 import copy
 import os
+import random
 import types
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_model
 from torch import nn
 
 import distopt
+from distopt.engine import checkpoints
+from tests.checkpoint.support import barrier, rewrite_manifest
 from tests.engine.support import assert_same_weights, build, engine_for, shared_folder, train
 from tests.ranks import Cases
 from tests.zero.support import Net, assert_close
@@ -84,8 +88,10 @@ def _resume(folder):
         optimizer.step()
         optimizer.zero_grad()
     engine = trainee(3)
-    with pytest.warns(UserWarning, match="left out .*mine"):
+    before = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="left out .*mine") as warned:
         assert engine.load_checkpoint(folder)[1] == {"step": 2}
+    assert "random" not in str(warned[0].message) and torch.equal(torch.get_rng_state(), before)
     train_until(engine, 6)
     assert_same_weights(engine, plain)
 
@@ -153,9 +159,100 @@ def test_latest_names_only_a_whole_checkpoint():
             engine.save_checkpoint(folder, 3, {"odd": object() if distopt.rank() else 0})
         assert engine.load_checkpoint(folder)[0] == str(folder / "1")
         assert engine.load_checkpoint(folder, 2)[0] == str(folder / "2")
-        with pytest.warns(UserWarning, match="no checkpoint '3'"):
-            assert engine.load_checkpoint(folder, 3) == (None, None)
+        with pytest.raises(ValueError, match="no checkpoint '3'. It has '1', '2'. Pass"):
+            engine.load_checkpoint(folder, 3)
         assert {"1", "2", "latest"} <= set(os.listdir(folder)) <= {"1", "2", "3", "latest"}
+
+
+@case()
+def test_checkpoints_without_latest_are_named():
+    engine = engine_for()
+    with shared_folder() as folder:
+        with pytest.warns(UserWarning, match="no checkpoint 'best'"):
+            assert engine.load_checkpoint(folder / "absent", "best") == (None, None)
+        for tag in ("step10", "step9", "a/b"):
+            engine.save_checkpoint(folder, tag, save_latest=False)
+        with pytest.raises(ValueError, match="no file 'latest'. It has 'a/b', 'step9', 'step10'"):
+            engine.load_checkpoint(folder)
+        with pytest.raises(ValueError, match="is a checkpoint itself.*tag='step9'"):
+            engine.load_checkpoint(folder / "step9")
+        with pytest.raises(ValueError, match="an engine's save_dir.*step10"):
+            distopt.load(folder, {})
+        if distopt.rank() == 0:
+            (folder / "step9" / "manifest.json").unlink()
+        with pytest.raises(ValueError, match="step9.manifest.json' is missing"):
+            engine.load_checkpoint(folder, "step9")
+
+
+@case()
+def test_a_first_save_that_stops_short_of_latest_is_found():
+    engine = engine_for()
+    with shared_folder() as folder:
+        with pytest.raises(TypeError, match="can't be saved"):
+            engine.save_checkpoint(folder, 1, {"odd": object()})
+        with pytest.warns(UserWarning, match="no file 'latest'"):
+            assert engine.load_checkpoint(folder) == (None, None)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(checkpoints, "write_latest", lambda *_: None)
+            engine.save_checkpoint(folder, 2)
+        assert engine.load_checkpoint(folder)[0] == str(folder / "2")
+        engine.save_checkpoint(folder, 3)
+        assert set(os.listdir(folder)) == {"2", "3", "latest"}
+
+
+@case()
+def test_each_rank_draws_on_where_it_was():
+    def seed(number):
+        torch.manual_seed(number), random.seed(number), np.random.seed(number)
+
+    def draw():
+        on_device = torch.rand((), device=distopt.device()).item()
+        return on_device, torch.rand(()).item(), random.gauss(0, 1), np.random.randn()
+
+    def draw_after_load(**options):
+        seed(99)
+        engine.load_checkpoint(folder, "last", **options)
+        return draw()
+
+    engine = engine_for()
+    seed(99)
+    untouched = draw()
+    with shared_folder() as folder:
+        seed(distopt.rank())
+        draw()
+        engine.save_checkpoint(folder, "last")
+        expected = draw()
+        assert draw_after_load() == expected
+        assert draw_after_load(load_module_only=True) == untouched
+        barrier()
+        if distopt.rank() == 0:
+            rewrite_manifest(folder / "last", lambda old: old["things"].pop("random_state"))
+        assert draw_after_load() == untouched
+
+
+@case(stage=[0, 3])
+def test_a_layer_that_was_trained_is_not_excluded_as_frozen(stage):
+    saved, resumed = engine_for(stage=stage), engine_for(stage=stage)
+    train(saved, [0])
+    saved.module.blocks[0].requires_grad_(False)
+    with shared_folder() as folder:
+        saved.save_checkpoint(folder, exclude_frozen_parameters=True)
+        saved.save_16bit_model(folder, exclude_frozen_parameters=True)
+        resumed.load_checkpoint(folder)
+        left_out = saved.module_state_dict().keys() - torch.load(folder / "pytorch_model.bin")
+    assert left_out == {"blocks.1.up.weight", "blocks.1.up.bias"}
+    assert_same_weights(resumed, saved.module, rtol=0, atol=0)
+
+
+@case()
+def test_latest_is_written_before_ranks_that_differ_raise():
+    engine = engine_for()
+    train(engine, [0])
+    engine.module.head.bias.data.add_(distopt.rank())
+    with shared_folder() as folder:
+        with pytest.raises(RuntimeError, match="has written its checkpoint.*head.bias"):
+            engine.save_checkpoint(folder)
+        assert (folder / "latest").read_text() == "global_step1"
 
 
 @case()
@@ -179,7 +276,7 @@ def test_what_cant_be_loaded_doesnt_pass_for_a_fresh_start():
     engine = engine_for()
     for latest, kind, message in [
         ("../out", ValueError, "inside the folder"),
-        ("deleted\n", FileNotFoundError, "'deleted', which is gone"),
+        ("deleted\n", ValueError, "'deleted', which is gone"),
         ("theirs", ValueError, "zero_to_fp32"),
     ]:
         with shared_folder() as folder:

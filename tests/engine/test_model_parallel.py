@@ -128,6 +128,14 @@ def test_a_checkpoint_keeps_each_part():
             engine_for(build(Mlp)).load_checkpoint(folder)
         with pytest.raises(ValueError, match="Export each .*global_step1.mp_rank_00"):
             distopt.export(folder, folder / "model.safetensors")
+        # The ranks of the other part must not go on with weights of another step.
+        hook = resumed.module.register_load_state_dict_post_hook(
+            lambda *_: None if distopt.rank() else open(folder / "vocabulary.txt")  # noqa: SIM115
+        )
+        with hook, pytest.raises(ValueError, match="vocabulary.txt"):
+            resumed.load_checkpoint(folder)
+        assert_close(dict(resumed.module.state_dict()), expected)
+
         saved.save_checkpoint(folder, "torn")
         if distopt.rank() == 0:
             older, newer = (folder / tag / "mp_rank_01" for tag in ("global_step1", "torn"))
