@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from distopt.comm.links import Links, open_links
+from distopt.comm.loopback import gloo_on_loopback, host_identity
 from distopt.comm.streams import HOST
 from distopt.comm.timeout import WARN_SECONDS, patience, timeout_seconds
 from distopt.comm.world import has_returned
@@ -65,6 +66,7 @@ class ControlChannel:
     """Moves bytes between ranks. No wait outlasts the timeout, and a long one says who is missing.
 
     Attributes:
+        is_on_one_host: Whether all its ranks can reach each other over loopback.
         collectives: Counts the collectives that transports have started. Equal on every rank.
         serial_numbers: Numbers the objects that the ranks build together.
         promised: Issues the collectives that the other ranks expect of this one. They can't
@@ -74,6 +76,7 @@ class ControlChannel:
     def __init__(self, group: "dist.ProcessGroup | None", doing: str) -> None:
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
+        self.is_on_one_host = True
         self.collectives = 0
         self.serial_numbers = itertools.count(1)
         self.promised: Callable[[], None] | None = None
@@ -89,8 +92,9 @@ class ControlChannel:
         generation = store.add(f"distopt/generation/{self.rank}", 1)
         self._store = dist.PrefixStore(f"distopt/{generation}", store)
         self._roll_call(group, doing)
-        self._messages: Any = self._open("messages")
-        self._bulk: list[Any] = [self._open("downward"), self._open("upward")]
+        with gloo_on_loopback(self.is_on_one_host):
+            self._messages: Any = self._open("messages")
+            self._bulk: list[Any] = [self._open("downward"), self._open("upward")]
 
     def bulk(self, source: int = 0, target: int = 0) -> Any:
         """The connections for the gloo transport's tensors.
@@ -168,7 +172,7 @@ class ControlChannel:
 
     def _roll_call(self, group: "dist.ProcessGroup", doing: str) -> None:
         keys = [f"present/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], "")
+        self._store.set(keys[self.rank], host_identity())
 
         def all_present(seconds: float) -> bool:
             deadline = time.monotonic() + seconds
@@ -183,6 +187,7 @@ class ControlChannel:
             return True
 
         self._wait(all_present, doing)
+        self.is_on_one_host = len({self._store.get(key) for key in keys}) == 1
 
     def _over_links(self, links: Links, frame: bytes, doing: str) -> list[bytes]:
         self.check_contact()

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from distopt.comm.communicator import Communicator
+from distopt.comm.control import connect
+from distopt.comm.loopback import gloo_on_loopback
 
 # Counts down, so that our names are never those of the user's groups.
 _last_count = 0
@@ -32,15 +34,17 @@ def split_group(
     parts: dict[Hashable, list[int]] = {}
     for rank, theirs in enumerate(labels):
         parts.setdefault(theirs, []).append(dist.get_global_rank(group, rank))
+    interface = gloo_on_loopback(connect(group, doing).is_on_one_host)
     if group.size() == dist.get_world_size() and len(set(counts)) == 1:
-        return {key: dist.new_group(ranks) for key, ranks in parts.items()}[label]
+        with interface:
+            return {key: dist.new_group(ranks) for key, ranks in parts.items()}[label]
     if len(set(zip(labels, salts, strict=True))) > len(parts):
         raise RuntimeError(
             f"{doing} can't make subgroups of process_group, because its ranks belong to different "
             "numbers of groups. Give each the same number first, with `new_group([rank])`."
         )
     _last_count = min(last_counts) - 1
-    with _group_count(_last_count):
+    with interface, _group_count(_last_count):
         return dist.new_group(parts[label], use_local_synchronization=True)
 
 

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import socket
 import sys
 import tempfile
 from datetime import timedelta
@@ -17,8 +16,9 @@ from distopt.comm.devices import (
     gpu_in_use,
     parse_device,
 )
-from distopt.comm.environment import Placement, read_local_rank, read_placement
-from distopt.comm.fresh_store import fresh_store
+from distopt.comm.environment import read_local_rank, read_placement
+from distopt.comm.loopback import keep_on_loopback
+from distopt.comm.meeting import meet
 from distopt.comm.timeout import timeout_seconds
 
 # Our own waits must run out before the group's: they name who is missing, while NCCL aborts.
@@ -78,7 +78,7 @@ def device() -> torch.device:
 
 
 def init(*, device: str | torch.device = "auto") -> None:
-    """Join the job that torchrun, Slurm's srun or Open MPI's mpirun started.
+    """Join the job that torchrun, Slurm's srun, mpirun or mpiexec started.
 
     Sets this rank's CUDA device and ``LOCAL_RANK``, then opens a process group that takes both
     CPU and CUDA tensors. A plain process gets a group of one. A group that is already open is
@@ -109,15 +109,16 @@ def init(*, device: str | torch.device = "auto") -> None:
         return
     placement = read_placement(os.environ)
     if placement is None or placement.world_size == 1:
-        keep_gloo_on_loopback()
+        keep_on_loopback()
         open_group(_private_store(), rank=0, world_size=1)
     else:
-        open_group(_meet(placement), rank=placement.rank, world_size=placement.world_size)
+        store = meet(placement, _group_timeout())
+        open_group(store, rank=placement.rank, world_size=placement.world_size)
     atexit.register(_close_group_at_exit)
 
 
 def expected_world_size() -> int:
-    """The world size that torchrun, Slurm or Open MPI announced, or 1 if none did."""
+    """The world size that torchrun, Slurm or an MPI announced, or 1 if none did."""
     placement = read_placement(os.environ)
     return placement.world_size if placement else 1
 
@@ -128,15 +129,6 @@ def use_device(chosen: torch.device) -> None:
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     _device = chosen
-
-
-def keep_gloo_on_loopback() -> None:
-    """Keep every gloo group that this process opens off the network, unless the user chose."""
-    if sys.platform == "win32":  # gloo can't bind by interface name there
-        return
-    names = {name for _, name in socket.if_nameindex()}
-    for loopback in names & {"lo", "lo0"}:  # Linux, macOS
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or loopback
 
 
 def open_group(store: dist.Store, *, rank: int, world_size: int) -> None:
@@ -192,24 +184,6 @@ def _private_store() -> dist.Store:
     if hasattr(dist, "HashStore"):  # not on Windows
         return dist.HashStore()
     return dist.FileStore(os.path.join(tempfile.mkdtemp(prefix="distopt-"), "store"), 1)
-
-
-def _meet(placement: Placement) -> dist.Store:
-    """Reach rank 0's store, and leave torchrun's variables for other libraries to read."""
-    if placement.address is None:
-        hint = " (mpirun -x MASTER_ADDR=...)" if placement.starter == "mpirun" else ""
-        raise RuntimeError(
-            f"The variables of {placement.starter} announce {placement.world_size} ranks, but "
-            f"not where they meet. Set MASTER_ADDR to the name of rank 0's host{hint}."
-        )
-    os.environ.update(
-        RANK=str(placement.rank),
-        WORLD_SIZE=str(placement.world_size),
-        MASTER_ADDR=placement.address,
-        MASTER_PORT=str(placement.port),
-    )
-    store, _, _ = next(dist.rendezvous("env://", timeout=_group_timeout()))
-    return fresh_store(store, placement.rank, placement.world_size, timeout_seconds())
 
 
 def _close_group_at_exit() -> None:

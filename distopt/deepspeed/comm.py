@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from distopt.comm import world
 from distopt.comm.environment import DEFAULT_PORT
+from distopt.comm.meeting import meet_at
 from distopt.deepspeed.advice import advise_in
 from distopt.engine.groups import join_job
 
@@ -44,7 +45,10 @@ def init_distributed(
         os.environ.setdefault("DISTOPT_TIMEOUT", str(timeout.total_seconds()))
     is_by_hand = init_method not in (None, "env://") or rank >= 0 or world_size >= 0
     if is_by_hand and not dist.is_initialized():
-        dist.init_process_group(dist_backend, init_method, timeout, world_size, rank)
+        store, patience = None, timeout or dist.default_pg_timeout
+        if dist_backend != "mpi":  # which needs no store
+            store, rank, world_size = meet_at(init_method or "env://", rank, world_size, patience)
+        dist.init_process_group(dist_backend, None, timeout, world_size, rank, store)
     join_job(distributed_port)
 
 

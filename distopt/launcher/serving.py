@@ -1,8 +1,6 @@
 """``launch(rpc=True)``: start torch's RPC on a rank, and serve until every rank is done."""
 
-import os
 import pickle
-import socket
 import warnings
 from collections.abc import Iterator, Sequence
 from types import FunctionType
@@ -23,8 +21,6 @@ def start_rpc(setup: Setup, definitions: Definitions) -> None:
     """Returns once all ranks have called it, so no request finds a rank without ``definitions``."""
     rpc = torch_rpc()
     _send_by_reference(definitions)
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "lo")
-    os.environ["TP_SOCKET_IFNAME"] = os.environ.get("TP_SOCKET_IFNAME") or loopback
 
     # A file:// address can't spell every folder's name.
     def meet(url: str, **options: Any) -> Iterator[tuple[dist.Store, int, int]]:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from distopt.comm import world
+from distopt.comm.loopback import keep_on_loopback
 from distopt.launcher import reporting, serving, shipping
 from distopt.launcher.failure import describe_exception
 from distopt.launcher.lifetime import die_with_caller
@@ -111,7 +112,7 @@ def _take_after_caller(setup: Setup) -> None:
 
 
 def _join_group(setup: Setup) -> None:
-    world.keep_gloo_on_loopback()
+    keep_on_loopback()
     store = dist.FileStore(str(setup.folder / "store"), -1)  # a file needs no free port
     world.open_group(store, rank=setup.rank, world_size=setup.world_size)
 

@@ -16,7 +16,9 @@ AWKWARD = [
 ]
 VARIABLE = " ".join(AWKWARD)
 TELL = """
-import json, os, sys
+import json, os, psutil, sys
+sockets = psutil.Process().parent().net_connections("tcp")
+os.environ["TORCHRUN_LISTENS"] = " ".join(s.laddr.ip for s in sockets if s.status == "LISTEN")
 os.write(1, json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]).encode() + b"\\n")
 os.write(2, f"I am rank {os.environ['RANK']}\\n".encode())
 """
@@ -71,6 +73,7 @@ def test_on_this_machine(distopt_run, telling, folder, monkeypatch):
         ("0", "2", "0,2", "1"),
         ("1", "2", "0,2", "1"),
     ]
+    assert columns(ranks, "TORCHRUN_LISTENS") == [("127.0.0.1",)] * 2
     assert not ssh_calls()
 
 

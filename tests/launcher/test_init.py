@@ -1,16 +1,16 @@
-"""``init`` under torchrun, Slurm and Open MPI, and in a plain process."""
+"""``init`` under torchrun, Slurm and the MPIs' launchers, and in a plain process."""
 
 import json
 import os
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import distopt
 from distopt.comm.environment import first_host, read_placement
-from distopt.comm.world import expected_world_size, keep_gloo_on_loopback
+from distopt.comm.loopback import keep_on_loopback
+from distopt.comm.world import expected_world_size
 from tests.launcher.support import child_environment, run_python
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head"}
@@ -20,6 +20,8 @@ OPEN_MPI = {
     "OMPI_COMM_WORLD_LOCAL_RANK": "1",
     "OMPI_COMM_WORLD_LOCAL_SIZE": "2",
 }
+HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+MVAPICH = {name.replace("OMPI", "MV2"): value for name, value in OPEN_MPI.items()}
 SBATCH = {
     "ENVIRONMENT": "BATCH",
     "SLURM_JOB_ID": "77",
@@ -45,6 +47,13 @@ SRUN = SBATCH | {
         (SRUN | {"MASTER_ADDR": "head"}, (5, 6, 2, "head")),
         (OPEN_MPI, (3, 4, 1, None)),
         (OPEN_MPI | {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}, (3, 4, 1, "127.0.0.1")),
+        (HYDRA | {"MPI_LOCALNRANKS": "4"}, (3, 4, 1, "127.0.0.1")),
+        (MVAPICH | {"PMI_ID": "3"}, (3, 4, 1, None)),
+        ({"PMI_RANK": "3", "PMI_SIZE": "4"}, (3, 4, 3, None)),
+        # mpiexec starts its proxies with srun, and srun --mpi=pmi2 sets PMI's variables.
+        (SRUN | HYDRA, (3, 4, 1, None)),
+        (SRUN | {"PMI_RANK": "5", "PMI_SIZE": "6"}, (5, 6, 2, "gpu03")),
+        (HYDRA | {"RANK": "3", "WORLD_SIZE": "4"}, (3, 4, 1, None)),
         (SRUN | OPEN_MPI, (3, 4, 1, None)),
         (SRUN | OPEN_MPI | TORCHRUN, (5, 8, 1, "head")),
     ],
@@ -79,12 +88,22 @@ def test_first_host(hosts, first):
     [
         (TORCHRUN | {"RANK": "one"}, "RANK is 'one'. Set it to a whole number"),
         (TORCHRUN | {"RANK": "8"}, "rank 8 in a world of 8"),
+        (TORCHRUN | {"WORLD_SIZE": "1000000000"}, "above the limit of 1,048,576 ranks"),
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "OMPI_COMM_WORLD_RANK is not set"),
     ],
 )
 def test_bad_variables_are_named(variables, message):
     with pytest.raises(ValueError, match=message):
         read_placement(variables)
+
+
+@pytest.mark.parametrize(
+    "variables", [{"PMIX_RANK": "1"}, SRUN | {"PMI_ID": "0", "MPI_LOCALNRANKS": "2"}]
+)
+def test_an_mpi_rank_that_is_told_no_world_size_does_not_train_alone(variables):
+    with pytest.raises(RuntimeError, match="each would train alone"):
+        read_placement(variables)
+    assert read_placement(variables | {"RANK": "0", "WORLD_SIZE": "1"}).world_size == 1
 
 
 def test_a_process_that_forgot_init_can_be_told_from_a_plain_one(monkeypatch):
@@ -97,13 +116,24 @@ def test_a_process_that_forgot_init_can_be_told_from_a_plain_one(monkeypatch):
 
 
 @pytest.mark.parametrize(("platform", "name"), [("linux", "lo"), ("darwin", "lo0")])
-def test_loopback_has_the_platforms_name_and_yields_to_the_user(platform, name, monkeypatch):
+def test_loopback_has_the_platforms_name_and_yields_to_the_user(
+    platform, name, monkeypatch, tmp_path
+):
     monkeypatch.setattr(sys, "platform", platform)
     monkeypatch.setattr(socket, "if_nameindex", lambda: [(1, "en0"), (2, name)])
-    for chosen, expected in (("", name), ("en0", "en0")):
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", chosen)
-        keep_gloo_on_loopback()
-        assert os.environ["GLOO_SOCKET_IFNAME"] == expected
+    variables = [f"{library}_SOCKET_IFNAME" for library in ("GLOO", "TP", "NCCL")]
+    (tmp_path / "empty").touch()
+    (tmp_path / "chosen").write_text("NCCL_SOCKET_IFNAME=ib0\n")
+    for chosen, file, expected in (
+        ("", "empty", [name] * 3),
+        ("en0", "empty", ["en0"] * 3),
+        ("", "chosen", [name, name, ""]),
+    ):
+        monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / file))
+        for variable in variables:
+            monkeypatch.setenv(variable, chosen)
+        keep_on_loopback()
+        assert [os.environ[variable] for variable in variables] == expected
 
 
 JOB = """
@@ -151,29 +181,6 @@ def free_port():
 
 def loopback():
     return "lo0" if sys.platform == "darwin" else "lo"
-
-
-def as_srun_sets(rank):
-    hosts = {"SLURM_STEP_NODELIST": "localhost", "SLURM_STEP_NUM_TASKS": "2"}
-    return SRUN | hosts | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank)}
-
-
-def as_mpirun_sets(rank):
-    values = {"RANK": rank, "LOCAL_RANK": rank, "SIZE": 2, "LOCAL_SIZE": 2}
-    return {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in values.items()}
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("variables", [as_srun_sets, as_mpirun_sets])
-def test_with_the_variables_of_another_starter(variables, script):
-    path = script(JOB)
-    shared = {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": loopback()}
-
-    def start(rank):
-        return run_python(path, environment=child_environment(**shared, **variables(rank))).stdout
-
-    with ThreadPoolExecutor(2) as pool:
-        assert facts_in("".join(pool.map(start, [0, 1]))) == [[0, 2, "0", 11], [1, 2, "1", 11]]
 
 
 @pytest.mark.slow

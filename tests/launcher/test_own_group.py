@@ -86,7 +86,7 @@ def init_after(
 
 
 def try_every_case(rank, folder):
-    world.keep_gloo_on_loopback()
+    world.keep_on_loopback()
     dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=RANKS)
     found = {}
     for name, (setup, _, _) in CASES.items():

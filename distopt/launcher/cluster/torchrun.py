@@ -12,11 +12,13 @@ import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from distopt.comm.environment import DEFAULT_PORT, LOOPBACK
+from distopt.comm.environment import DEFAULT_PORT
+from distopt.comm.loopback import LOOPBACK
 from distopt.launcher.cluster.guard import Order
 from distopt.launcher.cluster.hosts import LOCALHOST, Host, are_only_here
 from distopt.launcher.cluster.variables import VISIBLE_GPUS
 
+_ON_ONE_HOST = "distopt.launcher.cluster.on_loopback"
 _ANY_PORT = 0
 # As long as the static rendezvous waits for the first host. c10d would give up after a minute.
 _MEETING_SECONDS = 600
@@ -39,10 +41,10 @@ class Job:
 
     @property
     def address(self) -> str:
+        if len(self.hosts) == 1:
+            return LOOPBACK
         if self.master_addr:
             return self.master_addr
-        if are_only_here(self.hosts):
-            return LOOPBACK
         first = self.hosts[0].name
         return socket.gethostname() if first.lower() == LOCALHOST else first
 
@@ -52,10 +54,11 @@ class Job:
 
 
 def orders_for(job: Job) -> dict[Host, Order]:
+    module = _ON_ONE_HOST if len(job.hosts) == 1 else "torch.distributed.run"
     orders = {}
     for index, host in enumerate(job.hosts):
         command = [
-            *(sys.executable, "-m", "torch.distributed.run"),
+            *(sys.executable, "-m", module),
             f"--nnodes={len(job.hosts)}",
             f"--nproc-per-node={len(host.slots)}",
             f"--rdzv-id={job.name}",
@@ -69,7 +72,7 @@ def orders_for(job: Job) -> dict[Host, Order]:
 
 
 def _rendezvous(job: Job, index: int) -> list[str]:
-    if not job.max_restarts and job.port != _ANY_PORT:
+    if not job.max_restarts:
         return [f"--node-rank={index}", f"--master-addr={job.address}", f"--master-port={job.port}"]
     # c10d ignores --node-rank, and sorts the hosts by --local-addr. Only the first one's is ever
     # dialled, so the others' can be labels that sort after it in the hostfile's order.
