@@ -17,10 +17,12 @@ from distopt.cli.options import (
     CommandError,
     add_dtype,
     check_environment,
+    in_one_line,
     path,
     positive_int,
 )
 from distopt.cli.tables import count_ranks, format_bytes, format_table
+from distopt.comm.environment import check_count
 from distopt.optim.kernels.choice import require_some_compiler
 
 _BATCH_ROWS = 24  # over all ranks, so that most world sizes see the very same batches
@@ -99,6 +101,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     check_environment()
+    with in_one_line():
+        check_count("--world-size", arguments.world_size or 0)
     data = _load(arguments.text, arguments.encoding)
     if arguments.fused:
         _check_compiler()

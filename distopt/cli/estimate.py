@@ -7,6 +7,7 @@ from decimal import Decimal
 import distopt
 from distopt.cli.options import DTYPES, STAGES, CommandError, add_dtype, positive_int
 from distopt.cli.tables import count_ranks, format_bytes, format_table
+from distopt.comm.environment import MAX_WORLD_SIZE, check_count
 from distopt.zero import STATE_TENSORS
 
 # A comma counts only between groups of three digits, with no suffix: 7,500B may mean 7.5B.
@@ -70,6 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = []
     for stage in STAGES:
         try:
+            check_count("--world-size", arguments.world_size, MAX_WORLD_SIZE)
             memory = distopt.estimate_memory(
                 arguments.parameters,
                 world_size=arguments.world_size,

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from distopt.cli.options import CommandError, check_environment, in_one_line, path, positive_int
-from distopt.comm.environment import DEFAULT_PORT
+from distopt.comm.environment import DEFAULT_PORT, MAX_WORLD_SIZE, check_count
 from distopt.launcher.cluster.guard import Order
 from distopt.launcher.cluster.hosts import Host, are_only_here, read_hostfile, this_machine
 from distopt.launcher.cluster.running import HostError, run_orders
@@ -108,6 +108,8 @@ def _job(arguments: argparse.Namespace) -> Job:
 
 
 def _hosts(arguments: argparse.Namespace, visible: str | None) -> list[Host]:
+    check_count("--num_gpus", arguments.num_gpus or 0)
+    check_count("--num_nodes", arguments.num_nodes or 0, MAX_WORLD_SIZE)
     if arguments.hostfile:
         hosts = read_hostfile(Path(arguments.hostfile).expanduser(), visible)
     elif os.path.exists(DEFAULT_HOSTFILE):

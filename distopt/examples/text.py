@@ -3,9 +3,11 @@
 import os
 import re
 import unicodedata
-from pathlib import Path
 
-from distopt.launcher.text_files import decode
+from distopt.launcher.text_files import decode, read_bytes
+
+# Every rank gets a copy of the whole text.
+_MAX_MB = 256
 
 # Text may hold white space, a log's bell, backspace and escape, and DOS's end-of-file mark.
 _BINARY_CHARACTER = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
@@ -40,18 +42,22 @@ def read_text(path: str | os.PathLike[str], *, encoding: str | None = None) -> s
 
     Raises:
         OSError: The file is missing, or can't be read.
-        ValueError: It is empty, binary, or not in the encoding.
+        ValueError: It is empty, binary, larger than 256 MB, or not in the encoding.
 
     Example:
         >>> import tempfile
+        >>> from pathlib import Path
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     path = Path(folder, "notepad.txt")
         ...     _ = path.write_text("to be or not", encoding="utf-16")
         ...     read_text(path)
         'to be or not'
     """
-    data = Path(path).read_bytes()
     name = repr(os.fspath(path))
+    try:
+        data = read_bytes(path, _MAX_MB)
+    except ValueError as error:
+        raise ValueError(f"{name} is {error}, which is the limit. Give a part of it.") from None
     try:
         text = decode(data, encoding)
         if found := _BINARY_CHARACTER.search(text):

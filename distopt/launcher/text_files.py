@@ -1,7 +1,17 @@
-"""From the bytes of a config, a hostfile or a text to a string."""
+"""From a config, a hostfile or a text on disk to a string."""
 
 import json
+import os
 import re
+
+
+def read_bytes(path: str | os.PathLike[str], megabytes: int) -> bytes:
+    """Reads no more than the limit, so also a pipe without end is refused."""
+    most = megabytes * 2**20
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size > most or len(data := file.read(most + 1)) > most:
+            raise ValueError(f"larger than {megabytes} MB")
+    return data
 
 
 def decode(data: bytes, encoding: str | None = None, errors: str = "strict") -> str:
@@ -15,4 +25,6 @@ def decode(data: bytes, encoding: str | None = None, errors: str = "strict") -> 
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise ValueError(f"line {line} is not {encoding.removesuffix('-sig')} text") from None
-    return re.sub("\r*\n|\r", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    # Without the lookbehind, a long run of carriage returns takes quadratic time.
+    text = re.sub("(?<!\r)\r+\n", "\n", text.lstrip("\ufeff").rstrip("\x1a"))
+    return text.replace("\r", "\n")

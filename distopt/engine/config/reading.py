@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from distopt.launcher.text_files import decode
+from distopt.launcher.text_files import decode, read_bytes
 
-MAX_BYTES = 2**20
+MAX_MB = 1
 MAX_DEPTH = 32
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, as no config is"
 
@@ -70,10 +70,10 @@ def _from_arguments(args: object) -> Mapping[str, Any] | str | os.PathLike[str]:
 def _parse(path: str | os.PathLike[str]) -> Any:
     if isinstance(path, str) and path.lstrip().startswith("{") and not os.path.exists(path):
         raise ValueError("that is JSON text, not a path. Pass json.loads(text)")
-    with open(os.path.expanduser(path), "rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError("it is larger than 1 MB, as no config is. Check the path")
+    try:
+        data = read_bytes(os.path.expanduser(path), MAX_MB)
+    except ValueError as error:
+        raise ValueError(f"it is {error}, as no config is. Check the path") from None
     try:
         text = decode(data)
     except ValueError as error:

@@ -1,5 +1,6 @@
 """The hosts that a job may use, and their slots: from a hostfile, or else this machine."""
 
+import functools
 import itertools
 import re
 import socket
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from distopt.comm.devices import survey_gpus
+from distopt.comm.environment import MAX_RANKS_A_HOST, MAX_WORLD_SIZE, check_count
 from distopt.launcher.cluster.lines import read_lines
 from distopt.launcher.launching import DEFAULT_CPU_RANKS
 
@@ -18,7 +20,7 @@ _NAME = r"[a-z0-9_][a-z0-9_.-]*"
 _LOGIN = re.compile(rf"({_NAME}@)?{_NAME}", re.ASCII | re.IGNORECASE)
 # Open MPI's max_slots is a limit for other programs.
 _LINE = re.compile(
-    r"(?P<login>\S+)\s+slots\s*=\s*(?P<slots>[0-9]{1,4})(\s+max[-_]slots\s*=\s*[0-9]+)?\s*(#.*)?",
+    r"(?P<login>\S+)\s+slots\s*=\s*(?P<slots>[0-9]{1,99})(\s+max[-_]slots\s*=\s*[0-9]+)?\s*(#.*)?",
     re.IGNORECASE,
 )
 
@@ -48,6 +50,8 @@ def read_hostfile(file: Path, visible: str | None) -> list[Host]:
             raise line.error(
                 "A host's name has only letters, digits, '.', '_' and '-', and no '-' at its start."
             )
+        if int(found["slots"]) > MAX_RANKS_A_HOST:
+            raise line.error(f"Write at most {MAX_RANKS_A_HOST:,} slots for a host.")
         host = Host(found["login"], _numbered(int(found["slots"])))
         first = first_lines.setdefault(host.name.lower(), line.number)
         if first != line.number:
@@ -55,6 +59,8 @@ def read_hostfile(file: Path, visible: str | None) -> list[Host]:
         hosts.append(host)
     if not hosts:
         raise ValueError(f"{str(file)!r} names no host. Add a line such as 'gpu1 slots=8'.")
+    total = sum(len(host.slots) for host in hosts)
+    check_count(f"The number of slots in {str(file)!r}", total, MAX_WORLD_SIZE)
     return hosts if visible is None else _limited_to(visible, hosts)
 
 
@@ -86,8 +92,11 @@ def _limited_to(visible: str, hosts: list[Host]) -> list[Host]:
 def _listed_gpus(visible: str) -> tuple[str, ...]:
     """As CUDA reads the list: it ends before the first entry that can't be a GPU, such as -1."""
     entries = (entry.strip() for entry in visible.split(","))
-    return tuple(itertools.takewhile(re.compile(r"[0-9]+|(GPU|MIG)-.+").fullmatch, entries))
+    gpus = tuple(itertools.takewhile(re.compile(r"[0-9]+|(GPU|MIG)-.+").fullmatch, entries))
+    check_count("The number of GPUs in CUDA_VISIBLE_DEVICES", len(gpus))
+    return gpus
 
 
+@functools.cache
 def _numbered(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from distopt.launcher.text_files import decode
+from distopt.launcher.text_files import decode, read_bytes
 
+_MAX_MB = 1
 _QUOTED_AT_MOST = 100
 
 
@@ -21,7 +22,10 @@ class Line:
 
 def read_lines(file: Path) -> list[Line]:
     """Every line that is neither blank nor a comment, without the spaces around it."""
-    data = file.read_bytes()
+    try:
+        data = read_bytes(file, _MAX_MB)
+    except ValueError as error:
+        raise ValueError(f"{str(file)!r} is {error}, which is the limit. Check the path.") from None
     try:
         # Bytes that are not UTF-8 do no harm in a comment, and reach a variable as they are.
         text = decode(data, errors="surrogateescape")

@@ -24,7 +24,7 @@ def select(
     named = _named_slots(option, text, hosts)
     chosen = []
     for host in hosts:
-        slots = tuple(slot for slot in host.slots if ((host, slot) in named) == bool(include))
+        slots = tuple(slot for slot in host.slots if ((host.name, slot) in named) == bool(include))
         if slots:
             chosen.append(replace(host, slots=slots))
     if not chosen:
@@ -44,7 +44,7 @@ def _first(hosts: list[Host], num_nodes: int | None, num_gpus: int | None) -> li
     return [replace(host, slots=host.slots[:num_gpus]) for host in hosts[:num_nodes]]
 
 
-def _named_slots(option: str, text: str, hosts: list[Host]) -> set[tuple[Host, str]]:
+def _named_slots(option: str, text: str, hosts: list[Host]) -> set[tuple[str, str]]:
     """Read ``a@b:0,2``: every slot of a, and two of b."""
     by_name = {host.name.lower(): host for host in hosts}
     named = set()
@@ -59,7 +59,7 @@ def _named_slots(option: str, text: str, hosts: list[Host]) -> set[tuple[Host, s
         for slot in map(str.strip, listed.split(",") if colon else host.slots):
             if slot not in host.slots:
                 raise ValueError(f"{option} names the slot {slot!r}, but {_slots_of(host)}.")
-            named.add((host, slot))
+            named.add((host.name, slot))
     return named
 
 
