@@ -6,7 +6,6 @@ import multiprocessing
 import numbers
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,10 +13,11 @@ from typing import Any, TypeVar
 import torch
 
 from distopt.comm.devices import available_devices
-from distopt.comm.environment import read_placement
+from distopt.comm.environment import check_count, read_placement
 from distopt.comm.timeout import timeout_seconds
 from distopt.launcher import shipping
 from distopt.launcher.failure import WorkerError
+from distopt.launcher.folder import launch_folder
 from distopt.launcher.messages import Setup
 from distopt.launcher.processes import current_environment
 from distopt.launcher.supervisor import Supervisor
@@ -46,7 +46,8 @@ def launch(
     Args:
         fn: The function that every rank runs.
         *args: Its arguments. For keywords, use ``functools.partial``.
-        world_size: The number of ranks. By default one for each GPU, or two on the CPU.
+        world_size: The number of ranks, up to 1,024. By default one for each GPU, or two on the
+            CPU.
         device: ``"auto"`` for GPUs where there are some, ``"cpu"``, ``"cuda"``, or one GPU for
             all ranks, such as ``"cuda:1"``.
         timeout: Seconds for the whole run, counted from when the ranks are up.
@@ -79,7 +80,7 @@ def launch(
     call = shipping.pack_call(fn, args)
     environment = current_environment()
     threads = threads_per_rank(environment.get("OMP_NUM_THREADS"), _usable_cores(), world_size)
-    with tempfile.TemporaryDirectory(prefix="distopt-", ignore_cleanup_errors=True) as folder:
+    with launch_folder() as folder:
         setups = [
             Setup(
                 rank=rank,
@@ -87,7 +88,7 @@ def launch(
                 device=placed[rank],
                 threads=threads,
                 timeout=float(timeout or math.inf),
-                folder=Path(folder),
+                folder=folder,
                 environment=environment,
                 import_path=list(sys.path),
                 start_method=multiprocessing.get_start_method(allow_none=True),
@@ -129,6 +130,8 @@ def _check_arguments(fn: Any, world_size: Any, timeout: Any) -> None:
             f"launch needs a function, but got a value of type {type(fn).__name__}. Pass the "
             "function and its arguments apart: launch(train, 100), not launch(train(100))."
         )
+    if isinstance(world_size, numbers.Integral):
+        check_count("world_size", int(world_size))
     for name, value, kind, expected in (
         ("world_size", world_size, numbers.Integral, "a whole number of ranks, 1 or more"),
         ("timeout", timeout, numbers.Real, "a positive number of seconds"),

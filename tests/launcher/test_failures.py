@@ -215,8 +215,10 @@ def test_one_rank_raises_while_another_and_its_child_ignore_sigterm(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda ending: ending.name)
-def test_no_process_outlives_the_caller(ending, script, tmp_path):
+@pytest.mark.parametrize(
+    "ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda ending: ending.name
+)
+def test_no_process_or_folder_outlives_the_caller(ending, script, tmp_path):
     path = script(f"""
         import ctypes, signal, distopt
         from tests.launcher.test_failures import resist
@@ -237,6 +239,9 @@ def test_no_process_outlives_the_caller(ending, script, tmp_path):
             assert {process.pid for process in family} >= set(recorded(tmp_path))
             caller.send_signal(ending)
             assert caller.wait(PATIENCE) == -ending
+            if ending == signal.SIGKILL:  # the folders go a moment after the caller
+                assert_all_end(family)
+            assert not [*tmp_path.glob("distopt-*"), *tmp_path.glob("pymp-*")]
             assert_all_end(family)
         finally:
             caller.kill()
