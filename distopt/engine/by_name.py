@@ -1,6 +1,7 @@
 """The optimizer and the scheduler that a config names."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
@@ -12,11 +13,14 @@ from torch.optim import Optimizer, lr_scheduler
 
 from distopt.engine import schedules
 from distopt.engine.checks import nearest
+from distopt.engine.schedules.base import initial_rates
 from distopt.optim.like_deepspeed import FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
 from distopt.optim.wrapper import Wrapper, settings_of
 
 _ONE_BIT = ("onebitadam", "zerooneadam", "onebitlamb")
+# Arguments whose default is a rate of its own. The other schedules have no such default.
+_OWN_RATES = {"WarmupDecayLR": "warmup_max_lr", "LRRangeTest": "lr_range_test_min_lr"}
 
 
 def build_optimizers(
@@ -58,6 +62,8 @@ def find_scheduler(
         )
     _check_arguments("scheduler", name, classes[name], arguments)
     build, stand_in = partial(classes[name], **arguments), _stand_in_for(optimizers)
+    if name in _OWN_RATES and _OWN_RATES[name] not in arguments:
+        _check_default_rate(classes[name], _OWN_RATES[name], initial_rates(stand_in))
     try:
         with warnings.catch_warnings(action="ignore"):
             build(stand_in).step()
@@ -65,6 +71,17 @@ def find_scheduler(
         error.add_note(f"{name} was built from the config's scheduler.params, {dict(arguments)}.")
         raise
     return build
+
+
+def _check_default_rate(schedule: type, key: str, rates: list[float]) -> None:
+    default = inspect.signature(schedule).parameters[key].default
+    if not all(math.isclose(rate, default, rel_tol=1e-6) for rate in rates):
+        own = rates[0] if len(set(rates)) == 1 else rates
+        raise ValueError(
+            f"scheduler.params has no {key}, so {schedule.__name__} would use its default of "
+            f"{default} in place of the optimizer's learning rate, {own}. Add "
+            f'"{key}": {own} there, or "{key}": {default} to train as DeepSpeed does.'
+        )
 
 
 def _stand_in_for(optimizers: list[Optimizer]) -> Optimizer:

@@ -14,16 +14,16 @@ from distopt.engine import checkpoints
 from distopt.engine.getters import Getters
 from distopt.engine.groups import Groups
 from distopt.engine.loader import DataLoader, Loaders
+from distopt.engine.loop_checks import LoopChecks
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
 from distopt.engine.precision import call_model
-from distopt.optim.wrapper import parameters_of
+from distopt.precision.scalers import LossScaler
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config
 
-# Fewer can be meant: a script may drop an accumulation that has met a bad batch.
-_CLEARS_TO_RAISE = 3
+_MOST_SKIPS = LossScaler.MAX_OVERFLOWS_IN_A_ROW
 
 
 class Engine(nn.Module, Getters):
@@ -40,7 +40,7 @@ class Engine(nn.Module, Getters):
         training_dataloader: The loader of ``training_data``, or None.
         micro_steps: The calls of :meth:`step` so far.
         global_steps: Those of them that ended an accumulation, skipped or not.
-        skipped_steps: The updates that an overflow has prevented.
+        skipped_steps: The updates left out because an fp16 or bf16 gradient wasn't finite.
         global_samples: Grows by the batch size with each global step.
         device: This rank's device.
         local_rank: This rank's number on its host.
@@ -88,6 +88,7 @@ class Engine(nn.Module, Getters):
         self._zero, self._groups, self._loaders, self._monitor = zero, groups, loaders, monitor
         self._forced_boundary: bool | None = None
         self._was_applied, self._grad_norm = False, None
+        self._skipped_in_a_row = 0
         has_factor = self._batch.accumulation > 1 or self._sums_gradients()
         self._loop_checks = LoopChecks(zero, has_factor=has_factor)
 
@@ -150,13 +151,14 @@ class Engine(nn.Module, Getters):
         self._monitor.note_start()
         with self._monitor.timing("backward"), nullcontext() if sends else optimizer.no_sync():
             optimizer.backward(total, retain_graph=retain_graph)
+        self._loop_checks.note_backward()
         self._monitor.note_loss(loss if scale_wrt_gas else loss * steps)
         return share
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """End a micro-batch. At a boundary, also clip, update, clear and step the scheduler.
 
-        An overflow of the loss scale skips the update and the scheduler.
+        In fp16 and bf16, a gradient that isn't finite skips the update and the scheduler.
 
         Args:
             lr_kwargs: For the scheduler's ``step``.
@@ -291,6 +293,14 @@ class Engine(nn.Module, Getters):
         self.skipped_steps += optimizer.overflow
         self.global_steps += 1
         self.global_samples += self._batch.total
+        self._skipped_in_a_row = 0 if self._was_applied else self._skipped_in_a_row + 1
+        # A loss scaler gives up by its own rule.
+        if optimizer.loss_scaler is None and self._skipped_in_a_row >= _MOST_SKIPS:
+            raise FloatingPointError(
+                f"The bf16 gradients held an inf or a NaN in {self._skipped_in_a_row} steps in a "
+                "row. All were skipped, so nothing is being learned. Check that the inputs and "
+                "the loss are finite, or go back to a checkpoint with a lower learning rate."
+            )
         if self._was_applied and self.lr_scheduler is not None:
             step = self.lr_scheduler.step
             # Megatron's schedulers count samples.
@@ -308,41 +318,3 @@ class Engine(nn.Module, Getters):
                 "to initialize()."
             )
         return self.optimizer
-
-
-class LoopChecks:
-    """Refuses the calls of a plain loop that would silently give wrong gradients in an engine's.
-
-    Args:
-        has_factor: Whether ``engine.backward`` multiplies the loss by anything but its scale.
-    """
-
-    def __init__(self, optimizer: EngineOptimizer, *, has_factor: bool) -> None:
-        self._optimizer, self._has_factor = optimizer, has_factor
-        # None once this micro-batch has had the engine's backward.
-        self._backwards_before: int | None = 0
-        # A parameter whose gradient is waiting for the boundary.
-        self._witness: Tensor | None = None
-        self._clears_in_a_row = 0
-
-    def check_backward(self) -> None:
-        witness, self._witness = self._witness, None
-        if witness is not None:
-            self._clears_in_a_row = self._clears_in_a_row + 1 if witness.grad is None else 0
-            if self._clears_in_a_row >= _CLEARS_TO_RAISE:
-                raise RuntimeError(
-                    "The gradients are cleared between the micro-batches of an update, so only the "
-                    "last one counts. Remove zero_grad() from the loop: engine.step() clears them."
-                )
-        self._backwards_before = None
-
-    def check_step(self, *, is_boundary: bool) -> None:
-        before, self._backwards_before = self._backwards_before, self._optimizer._backwards
-        if self._has_factor and before not in (None, self._backwards_before):
-            raise RuntimeError(
-                "These gradients don't come from engine.backward(loss), so they lack the config's "
-                "gradient_accumulation_steps or gradient_allreduce_op. Call that in place of "
-                "loss.backward()."
-            )
-        waiting = (param for param in parameters_of(self._optimizer) if param.grad is not None)
-        self._witness = None if is_boundary else next(waiting, None)

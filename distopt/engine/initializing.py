@@ -1,5 +1,6 @@
 """``initialize``: from a config to an engine. What can be checked is, before the model changes."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 
 from distopt.checkpoint.ranks import WholeJob
 from distopt.comm import world
+from distopt.comm.buffers import SyncBuffers
 from distopt.comm.environment import DEFAULT_PORT
 from distopt.comm.fingerprint import Topic
 from distopt.engine import config_class
@@ -18,7 +20,13 @@ from distopt.engine.groups import Groups, find_groups, join_job
 from distopt.engine.loader import Collate, DataLoader, Loaders
 from distopt.engine.monitor import Monitor
 from distopt.engine.optimizer import EngineOptimizer
-from distopt.engine.precision import build_scaler, weights_dtype, wire_dtype
+from distopt.engine.precision import (
+    build_scaler,
+    kept_in_fp32,
+    skips_non_finite,
+    weights_dtype,
+    wire_dtype,
+)
 from distopt.optim.wrapper import parameters_of
 from distopt.zero import check_model, default_capacity, sparse_embeddings, steps_whole_tensors
 
@@ -45,6 +53,7 @@ def initialize(
     config_params: Any = None,
     *,
     overrides: Mapping[str, Any] | None = None,
+    sync_buffers: SyncBuffers = None,
 ) -> tuple[Engine, EngineOptimizer | None, DataLoader | None, Any]:
     """Set up training from a DeepSpeed config, with DeepSpeed's arguments. Every rank calls it.
 
@@ -52,7 +61,8 @@ def initialize(
     rank 0's weights.
 
     Args:
-        args: Parsed arguments. Without ``config``, their ``deepspeed_config`` is read.
+        args: Parsed arguments. Without ``config``, their ``deepspeed_config`` is read. Their
+            ``local_rank``, if they have one, is set to this rank's.
         model: The model, with no DDP around it.
         optimizer: In place of the config's: an optimizer, a list of them, or a function that makes
             one from ``model_parameters``.
@@ -70,6 +80,7 @@ def initialize(
         config_params: An old name for ``config``.
         overrides: Values by dotted path, such as ``{"optimizer.params.lr": 3e-4}``. They fill in
             what is ``"auto"``, and replace anything else.
+        sync_buffers: What each update does with the model's buffers, as for :class:`ZeroOptimizer`.
 
     Returns:
         The engine, the optimizer, the loader and the scheduler. One that is absent is None.
@@ -117,7 +128,9 @@ def initialize(
         skipped = ", ".join(settings.skipped)
         print(f"distopt skips these keys, which it doesn't need: {skipped}", flush=True)
 
-    zero = ranks.each("wrapping", partial(_wrap, settings, module, optimizers, groups))
+    zero = ranks.each(
+        "wrapping", partial(_wrap, settings, module, optimizers, groups, sync_buffers)
+    )
     zero._span(groups)
     scheduler = ranks.each("the schedule", partial(schedule, zero))
     engine = Engine(
@@ -129,6 +142,9 @@ def initialize(
         loaders=loaders,
         monitor=monitor,
     )
+    if hasattr(args, "local_rank"):
+        with contextlib.suppress(AttributeError):  # a frozen dataclass, or a named tuple
+            args.local_rank = engine.local_rank
     return engine, engine.optimizer, engine.training_dataloader, scheduler
 
 
@@ -208,7 +224,11 @@ def _schedule(config: "Config", given: Any, optimizers: list[Any]) -> Callable[[
 
 
 def _wrap(
-    config: "Config", model: nn.Module, optimizers: list[Any], groups: Groups
+    config: "Config",
+    model: nn.Module,
+    optimizers: list[Any],
+    groups: Groups,
+    sync_buffers: SyncBuffers,
 ) -> EngineOptimizer:
     stage = config.zero_optimization.stage
     if config.sparse_gradients and stage < 3:
@@ -225,6 +245,9 @@ def _wrap(
         device=world.device(),
         bucket_mb=_bucket_mb(config, model),
         process_group=groups.data,
+        sync_buffers=sync_buffers,
+        keep_in_fp32=kept_in_fp32(config, model),
+        skips_non_finite=skips_non_finite(config, model, world.device()),
     )
 
 

@@ -73,7 +73,9 @@ class Monitor:
             parts.append(f"loss: {loss.item():.4f}")
         parts.append(f"lr: {rates}")
         if (scale := _scale(optimizer)) is not None:
-            parts += [f"loss scale: {scale:g}", f"skipped: {skipped}"]
+            parts.append(f"loss scale: {scale:g}")
+        if scale is not None or skipped:
+            parts.append(f"skipped: {skipped}")
         if speed := self.throughput.avg_samples_per_sec():
             parts.append(f"samples/s: {speed:.1f}")
         return " | ".join(parts)

@@ -1,5 +1,7 @@
 """The optimizer that ``initialize`` returns."""
 
+from typing import Any
+
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -9,6 +11,16 @@ from distopt.zero import ZeroOptimizer
 
 class EngineOptimizer(ZeroOptimizer):
     """A ZeroOptimizer with the names that DeepSpeed scripts read, and what the engine needs."""
+
+    def __init__(
+        self,
+        *args: Any,
+        keep_in_fp32: tuple[str, ...] | None = None,
+        skips_non_finite: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._keep_in_fp32, self._skips_non_finite = keep_in_fp32, skips_non_finite
+        super().__init__(*args, **kwargs)
 
     @property
     def optimizer(self) -> Optimizer:
@@ -29,9 +41,18 @@ class EngineOptimizer(ZeroOptimizer):
     def _learning_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.param_groups]
 
+    def _holds_gradients(self) -> bool:
+        """False after any form of ``zero_grad``. It sends nothing, and reads no tensor."""
+        zeroed = self._core.gradients._zeroed
+        return any(
+            info.in_optimizer and info.param.grad is not None and info not in zeroed
+            for info in self._core.sharded.infos
+        )
+
     def _step_and_measure(self) -> Tensor:
         """Step, and return the gradient's norm before clipping."""
-        is_measured_anyway = self.max_grad_norm is not None or self.loss_scaler is not None
+        may_skip = self.loss_scaler is not None or self._skips_non_finite
+        is_measured_anyway = may_skip or self.max_grad_norm is not None
         norm = None if is_measured_anyway else self.grad_norm()
         self.step()
         return self.grad_norm() if norm is None else norm

@@ -1,11 +1,13 @@
 """What a config's precision keys mean for the weights, the wire, the forward and the loss scale."""
 
+import re
 import sys
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from distopt.precision.scalers import DynamicLossScaler, LossScaler
@@ -33,6 +35,29 @@ def autocast_dtype(config: "Config", device: torch.device) -> torch.dtype | None
     if not config.torch_autocast.enabled:
         return None
     return _DTYPES.get(config.torch_autocast.dtype or "", torch.get_autocast_dtype(device.type))
+
+
+def skips_non_finite(config: "Config", model: nn.Module, device: torch.device) -> bool:
+    """Whether the model computes in bf16, by whichever means, and the config wants the check."""
+    weights = weights_dtype(config)
+    dtypes = {weights} if weights else {param.dtype for param in model.parameters()}
+    is_bf16 = torch.bfloat16 in {*dtypes, autocast_dtype(config, device)}
+    return is_bf16 and config.bf16.check_grad_overflow
+
+
+def kept_in_fp32(config: "Config", model: nn.Module) -> tuple[str, ...] | None:
+    """The config's patterns. One that finds nothing may be misspelt, or meant for another model."""
+    patterns = config.data_types.keep_in_fp32_modules
+    if patterns and weights_dtype(config):
+        tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers()]
+        for pattern in patterns:
+            if not any(re.search(pattern.replace("*", ".*"), name) for name, _ in tensors):
+                warnings.warn(
+                    f"data_types.keep_in_fp32_modules has {pattern!r}, which matches nothing in "
+                    "this model. See model.named_parameters() for the names.",
+                    stacklevel=1,
+                )
+    return patterns
 
 
 def build_scaler(config: "Config", device: torch.device) -> LossScaler | None:

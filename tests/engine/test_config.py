@@ -133,7 +133,7 @@ def test_skipped_keys_are_listed_and_change_nothing():
         ("compression_training", {"a": {"b": {"enabled": True}}}, {"a": {"b": {"enabled": False}}}),
         ("managed_gradient_accumulation", False, True),
         ("data_types.grad_accum_dtype", "bf16", "FP32"),
-        ("data_types.keep_in_fp32_modules", ["norm"], "auto"),
+        ("data_types.param_dtype", "bf16", "auto"),
         ("fp16.fp16_master_weights_and_grads", True, False),
         (f"{Z}.zero_quantized_weights", True, False),
         (f"{Z}.mics_shard_size", 2, -1),
@@ -156,6 +156,10 @@ def test_weights_are_not_offloaded_to_nvme_in_silence():
     [
         ("gradient_cliping", "gradient_clipping"),
         ("Gradient_Clipping", "gradient_clipping"),
+        ("max_grad_norm", "gradient_clipping"),
+        ("max_grad_nrom", "gradient_clipping"),
+        ("grad_clip", "gradient_clipping"),
+        (f"{Z}.max_grad_norm", "gradient_clipping"),
         ("zero_optimisation", Z),
         ("lr_scheduler", "scheduler"),
         ("fp16.enable", "fp16.enabled"),
@@ -169,6 +173,20 @@ def test_weights_are_not_offloaded_to_nvme_in_silence():
 @pytest.mark.parametrize("value", [1, False, None, "auto"])
 def test_an_unknown_key_gets_the_nearest_spelling(wrong, right, value):
     assert f"{wrong} is not a key. Did you mean {right}?" in refusal({wrong: value})
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("norm", "a list of patterns"),
+        (["norm", 1], "a list of patterns"),
+        (["blocks[0"], "'blocks[0' is no pattern"),
+        ([""], "would match every parameter"),
+    ],
+)
+def test_a_bad_pattern_is_named(value, message):
+    text = refusal({"data_types.keep_in_fp32_modules": value})
+    assert "data_types.keep_in_fp32_modules is " in text and message in text
 
 
 def test_only_overrides_take_dotted_paths():

@@ -1,5 +1,6 @@
 """What scripts do around the engine's three calls."""
 
+import argparse
 import copy
 import pickle
 
@@ -12,7 +13,15 @@ import distopt
 import distopt.deepspeed as deepspeed
 from distopt.optim.like_deepspeed import DeepSpeedCPUAdam, FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
-from tests.engine.support import Plain, assert_same_weights, build, engine_for, shared_folder, train
+from tests.engine.support import (
+    BASE,
+    Plain,
+    assert_same_weights,
+    build,
+    engine_for,
+    shared_folder,
+    train,
+)
 from tests.ranks import Cases
 from tests.zero.support import assert_close, batch
 
@@ -25,15 +34,159 @@ def test_the_version_is_one_that_scripts_can_compare():
     assert Version(deepspeed.__version__).release == tuple(parts) > (0, 9, 3)
 
 
+def micro_batch(engine, number, clear, place):
+    """Calls ``clear`` after so many of the engine's three calls."""
+    calls = [lambda: None] * 4
+    calls[place] = clear
+    calls[0]()
+    loss = engine(batch(number, distopt.rank()))
+    calls[1]()
+    engine.backward(loss)
+    calls[2]()
+    engine.step()
+    calls[3]()
+
+
 @slow
-@case(stage=[0, 1, 2, 3], steps=[2, 4])
-def test_clearing_after_every_micro_batch_is_refused(stage, steps):
+@case(stage=[0, 1, 2, 3], place=[0, 1, 2, 3], set_to_none=[True, False])
+def test_clearing_in_every_micro_batch_is_refused_before_any_update(stage, place, set_to_none):
+    steps = 2 + (stage + place) % 2
     engine = engine_for(stage=stage, gradient_accumulation_steps=steps)
-    clear = [engine, engine.module, engine.optimizer, engine.optimizer.optimizer][stage].zero_grad
+    owner = [engine, engine.module, engine.optimizer, engine.optimizer.optimizer][stage - place]
     with pytest.raises(RuntimeError, match="Remove zero_grad"):
-        for number in range(3 * steps):
-            clear()
-            train(engine, [number])
+        for number in range(steps):
+            micro_batch(engine, number, lambda: owner.zero_grad(set_to_none), place)
+    assert engine.global_steps == 0
+    assert_same_weights(engine, build())
+
+
+@slow
+@case()
+def test_without_accumulation_only_clearing_before_the_step_is_refused():
+    model = build()
+    plain = Plain(model)
+    engine = engine_for(model, stage=2)
+    for number, place in enumerate([0, 1, 3]):
+        micro_batch(engine, number, engine.zero_grad, place)
+    plain.train(3)
+    assert_same_weights(engine, plain.model)
+    engine = engine_for(stage=2)
+    with pytest.raises(RuntimeError, match="Remove zero_grad"):
+        micro_batch(engine, 0, engine.zero_grad, 2)
+
+
+@slow
+@case(stage=[1, 2])
+def test_one_whole_accumulation_may_be_dropped_but_not_every_one(stage):
+    model = build()
+    plain = Plain(model, factor=3 / 4)
+    engine = engine_for(model, stage=stage, gradient_accumulation_steps=4)
+    engine.step()  # the error's way to leave out a bad batch
+    train(engine, range(1, 4))
+    plain.update(range(1, 4))
+    for number in range(4, 8):
+        micro_batch(engine, number, engine.zero_grad, 2)
+    assert_same_weights(engine, plain.model)
+    with pytest.raises(RuntimeError, match="Remove zero_grad"):
+        for number in range(8, 12):
+            micro_batch(engine, number, engine.zero_grad, 0)
+
+
+@slow
+@case()
+def test_a_schedule_s_default_never_replaces_the_rate():
+    for kind, key, params in [
+        ("WarmupDecayLR", "warmup_max_lr", {"total_num_steps": 9, "warmup_num_steps": 2}),
+        ("LRRangeTest", "lr_range_test_min_lr", {"lr_range_test_step_rate": 0}),
+    ]:
+        with pytest.raises(ValueError, match=f'Add "{key}": 0.05 there'):
+            engine_for(scheduler={"type": kind, "params": params})
+        for lr, given, peak in [
+            (0.05, {key: 0.05}, 0.05),
+            (0.05, {key: 1e-3}, 1e-3),
+            (1e-3, {}, 1e-3),
+        ]:
+            engine = engine_for(
+                optimizer={"type": "SGD", "params": {"lr": lr}},
+                scheduler={"type": kind, "params": params | given},
+            )
+            train(engine, range(2))
+            assert engine.get_lr() == [peak]
+
+
+@slow
+@case()
+def test_args_get_the_local_rank():
+    args, other = argparse.Namespace(local_rank=-1), argparse.Namespace()
+    for each in (args, other):
+        engine_for(arguments={"args": each})
+    assert (vars(args), vars(other)) == ({"local_rank": distopt.rank()}, {})
+
+
+@slow
+@case(stage=[0, 1, 2, 3])
+def test_a_bf16_step_that_is_not_finite_on_one_rank_is_skipped_on_all(stage):
+    def run(numbers, **bf16):
+        engine = engine_for(
+            build(precision=torch.float32),
+            stage=stage,
+            bf16={"enabled": True, **bf16},
+            scheduler={"type": "ExponentialLR", "params": {"gamma": 0.5}},
+        )
+        applied = []
+        for number in numbers:
+            is_bad = number == 9 and distopt.rank() == 1
+            engine.backward(engine(batch(number, distopt.rank())) * (torch.inf if is_bad else 1))
+            engine.step()
+            applied.append(engine.was_step_applied())
+        return engine, applied
+
+    (engine, applied), (undisturbed, _) = run([0, 9, 1]), run([0, 1])
+    assert applied == [True, False, True]
+    assert (engine.skipped_steps, engine.global_steps, engine.get_lr()) == (1, 3, [0.05 / 4])
+    assert_same_weights(engine, undisturbed.module, rtol=0, atol=0)
+    assert run([9], check_grad_overflow=False)[1] == [True]
+
+
+@slow
+@case(keys=[{"bf16": {"enabled": True}}, {"torch_autocast": {"enabled": True, "dtype": "bf16"}}])
+def test_a_bf16_run_that_only_skips_raises(keys):
+    engine = engine_for(torch.nn.Linear(2, 1), **keys)
+    inputs = torch.full((1, 2), torch.nan, dtype=torch.bfloat16, device=engine.device)
+    with pytest.raises(FloatingPointError, match="100 steps in a row"):
+        for _ in range(100):
+            engine.backward(engine(inputs).sum())
+            engine.step()
+    assert engine.skipped_steps == 100 and engine.module.weight.isfinite().all()
+
+
+@slow
+@case(stage=[1, 3])
+def test_the_config_chooses_what_stays_in_fp32(stage):
+    def in_fp32(patterns):
+        model = build(precision=torch.float32)
+        model._keep_in_fp32_modules_strict = ["unused"]
+        keys = {"bf16": {"enabled": True}, "data_types": {"keep_in_fp32_modules": patterns}}
+        engine_for(model, stage=stage, **keys)
+        return [name for name, param in model.named_parameters() if param.dtype == torch.float32]
+
+    assert in_fp32("auto") == ["unused.weight", "unused.bias"]
+    assert in_fp32(["blocks.*.norm.bias"]) == [f"blocks.{n}.norm.bias" for n in range(3)]
+    with pytest.warns(UserWarning, match="'nrom', which matches nothing"):
+        assert in_fp32(["nrom"]) == []
+    assert in_fp32([]) == []
+
+
+@slow
+@case()
+def test_sync_buffers_reaches_the_optimizer():
+    for mode, expected in [("mean", 0.5), ("rank0", 0), ("none", distopt.rank())]:
+        model = build()
+        model.register_buffer("seen", torch.zeros(()))
+        engine = deepspeed.initialize(model=model, config=BASE, sync_buffers=mode)[0]
+        model.seen += distopt.rank()
+        train(engine, [0])
+        assert model.seen == expected
 
 
 @slow
@@ -131,12 +284,15 @@ def test_a_save_warns_of_gradients_that_wait_for_the_scripts_own_boundary():
         engine.save_checkpoint(folder)
 
 
-def _shapes_of_state(pairs):
+def _moments_held(pairs):
+    """In halves of the weight. Of a tensor that stays whole, one rank would hold all the state."""
+    halves = []
     for model, optimizer in pairs:
         zero = distopt.ZeroOptimizer(model, optimizer, device=distopt.device())
         model(torch.ones(4, device=distopt.device())).sum().backward()
         zero.step()
-    return [optimizer.state[model.weight]["exp_avg"].ndim for model, optimizer in pairs]
+        halves.append(zero.memory().optimizer // (model.weight.nbytes // 2))
+    return halves
 
 
 @slow
@@ -144,4 +300,4 @@ def test_a_pickled_optimizer_still_steps_flat_shards():
     kinds = (FusedAdam, DeepSpeedCPUAdam, FusedLamb, Lion)
     models = [torch.nn.Linear(4, 256, bias=False) for _ in kinds]
     pairs = [(model, kind(model.parameters())) for model, kind in zip(models, kinds, strict=True)]
-    assert distopt.launch(_shapes_of_state, pairs, world_size=2) == [[1] * 4] * 2
+    assert distopt.launch(_moments_held, pairs, world_size=2) == [[2, 2, 2, 1]] * 2

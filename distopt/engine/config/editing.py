@@ -10,6 +10,7 @@ from distopt.engine.config.values import dtype_name
 # For the docs and for spelling hints. `modernise` does what each says.
 OLD_SPELLINGS = {
     "bfloat16": "`bf16`.",
+    "bf16.check_overflow": "`bf16.check_grad_overflow`, which wins if both are set.",
     "fp32_allreduce": '`true` is `"communication_data_type": "fp32"`.',
     "zero_optimization.cpu_offload": '`true` is `"offload_optimizer": {"device": "cpu"}`.',
     "optimizer.params.max_grad_norm": "`gradient_clipping`, and wins if both are set.",
@@ -22,6 +23,8 @@ def modernise(document: dict[str, Any]) -> None:
         old = document.pop("bfloat16")
         if document.setdefault("bf16", old) != old:
             raise ValueError("bfloat16 and bf16 are one section, and they differ. Remove one.")
+    if isinstance(bf16 := document.get("bf16"), dict) and "check_overflow" in bf16:
+        bf16.setdefault("check_grad_overflow", bf16.pop("check_overflow"))
     if not is_off(document.pop("fp32_allreduce", None)):
         wire = document.get("communication_data_type")
         if not is_off(wire) and dtype_name(wire) != "fp32":

@@ -12,6 +12,7 @@ from distopt.engine.config.batch import MICRO, TOTAL, BatchSizes
 from distopt.engine.config.sections import (
     Autocast,
     Bf16,
+    DataTypes,
     Fp16,
     Optimizer,
     Scheduler,
@@ -66,6 +67,7 @@ class Config(Section):
     fp16: Fp16 = Fp16()
     bf16: Bf16 = Bf16()
     torch_autocast: Autocast = Autocast()
+    data_types: DataTypes = DataTypes()
     zero_optimization: Zero = Zero()
     communication_data_type: Dtype | None = Field(
         default=None, description="`fp32`, `fp16` or `bf16`: what gradients travel in."

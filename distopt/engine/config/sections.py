@@ -9,6 +9,7 @@ from distopt.engine.config.values import (
     Count,
     Integer,
     Number,
+    Patterns,
     Section,
     dtype_name,
     lower,
@@ -50,6 +51,17 @@ class Fp16(Section):
 
 class Bf16(Section):
     enabled: bool = Field(default=False, description="bf16 weights and fp32 masters.")
+    check_grad_overflow: bool = Field(
+        default=True, description="Skip a bf16 step whose gradient isn't finite."
+    )
+
+
+class DataTypes(Section):
+    keep_in_fp32_modules: Patterns | None = Field(
+        default=None,
+        description="Patterns for the parameters that `fp16` and `bf16` don't cast. By default "
+        "the model's own lists.",
+    )
 
 
 class Autocast(Section):

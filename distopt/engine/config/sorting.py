@@ -18,9 +18,12 @@ _DERIVED = {
     MICRO,
     ACCUMULATION,
     "communication_data_type",
+    "data_types.keep_in_fp32_modules",
     "zero_optimization.reduce_bucket_size",
 }
 _PRECISION = ("fp16", "bf16", "torch_autocast")
+# What other trainers call gradient_clipping.
+_CLIPPING = ("max_grad_norm", "clip_grad_norm", "clip_grad", "grad_clip", "gradient_clip_val")
 
 
 def honoured(model: type[Section], path: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -87,6 +90,7 @@ class Sorted:
         names = {name: name.rpartition(".") for name in self._known}
         siblings = {last: name for name, (head, _, last) in names.items() if head == parent}
         anywhere = {last: name for name, (_, _, last) in names.items()}
+        anywhere |= dict.fromkeys(_CLIPPING, "gradient_clipping")
         # A slip of the finger is likelier than a right key in the wrong section, and that is
         # likelier than a distant spelling.
         for candidates, cutoff in ((siblings, 0.8), (anywhere, 0.85), (siblings, 0.5)):

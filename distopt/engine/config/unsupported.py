@@ -164,15 +164,11 @@ REFUSED: dict[str, Refused] = {
         "bf16.bf16_optimizer_states",
         _MASTERS,
     ),
-    **_each(
-        "bf16.check_grad_overflow bf16.check_overflow",
-        Refused("Only fp16 skips a step whose gradients are not finite."),
-    ),
     "data_types.grad_accum_dtype": Refused(
         _MASTERS.why, lambda value: is_off(value) or dtype_name(value) == "fp32", "`fp32`"
     ),
     **_each(
-        "param_dtype buffer_dtype keep_in_fp32_modules",
+        "param_dtype buffer_dtype",
         Refused("`fp16` and `bf16` cast the parameters, and no buffer.", off="unset"),
         "data_types.",
     ),

@@ -48,6 +48,24 @@ def _never_for_infinity(value: Any) -> Any:
     return None if lower(value) in (math.inf, "inf") else value
 
 
+def _patterns(value: Any) -> Any:
+    """As transformers reads them: regular expressions in which * stands for any text."""
+    patterns = [] if value is False else value
+    if not isinstance(patterns, list) or not all(isinstance(each, str) for each in patterns):
+        raise ValueError('It should be "auto", or a list of patterns such as ["router", "*.norm"]')
+    for pattern in patterns:
+        if not pattern:
+            raise ValueError("An empty pattern would match every parameter. Remove it")
+        try:
+            re.compile(pattern.replace("*", ".*"))
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(
+                f"{pattern!r:.80} is no pattern: {getattr(error, 'msg', error)}. Write a part of "
+                "a parameter's name, with * for any text"
+            ) from None
+    return patterns
+
+
 def _arguments(params: dict[str, Any]) -> dict[str, Any]:
     return {name: _argument(name, value) for name, value in params.items()}
 
@@ -79,6 +97,7 @@ def _is_no_number(name: str, value: Any) -> bool:
 Arguments = Annotated[dict[str, Any], AfterValidator(_arguments)]
 Integer = Annotated[int, BeforeValidator(_no_boolean)]
 Number = Annotated[float, BeforeValidator(_no_boolean)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_patterns)]
 Count = Annotated[Integer, Field(ge=1)]
 Period = Annotated[Annotated[Integer, Field(ge=0)] | None, BeforeValidator(_never_for_infinity)]
 Dtype = Annotated[Literal["fp32", "fp16", "bf16"], BeforeValidator(dtype_name)]
