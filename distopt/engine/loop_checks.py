@@ -49,8 +49,9 @@ class LoopChecks:
         if self._is_a_habit():
             raise RuntimeError(
                 "The gradients are cleared in every micro-batch, so the update would have at most "
-                "the last one's. Remove zero_grad() from the loop: engine.step() clears them. To "
-                "leave out a bad batch, call engine.step() without its backward."
+                "the last one's. Remove zero_grad() from the loop, since engine.step() clears "
+                "them, and call initialize() again. To leave out a bad batch, call engine.step() "
+                "without its backward."
             )
         self._has_updated = True
         self._has_accumulated |= len(self._cleared) > 1
