@@ -2,19 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
+from distopt.optim.ownership import is_marked_changed
 from distopt.zero import ShardedState, ShardView
-
-# On the parameter itself, so that it outlives wrappers and optimizers.
-_MARK = "_distopt_changed"
-
-
-def mark_changed(params: Iterable[Tensor]) -> None:
-    for param in params:
-        if isinstance(param, nn.Parameter):
-            vars(param)[_MARK] = True
 
 
 def find_changed(params: list[Tensor], optimizers: Iterable[Optimizer]) -> set[int]:
@@ -24,7 +16,7 @@ def find_changed(params: list[Tensor], optimizers: Iterable[Optimizer]) -> set[i
     return {
         id(param)
         for param in params
-        if _MARK in vars(param)
+        if is_marked_changed(param)
         or any(view.holds(param) and view.has_master(param) for view in views)
         or any(_shows_a_step(state.get(param)) for state in states)
         or (not param.requires_grad and param.grad is not None)

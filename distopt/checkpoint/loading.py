@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from distopt.checkpoint.changed import mark_changed
 from distopt.checkpoint.models import OWN_BUFFERS, Apply, plan_model_load
 from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader
@@ -21,6 +20,7 @@ from distopt.checkpoint.things import Things, as_path, members_of
 from distopt.checkpoint.undo import Undo, model_may_refuse, optimizer_may_refuse
 from distopt.checkpoint.values import show
 from distopt.comm.control import name_ranks
+from distopt.optim.ownership import mark_changed
 from distopt.optim.wrapper import parameters_of
 
 _KINDS = {

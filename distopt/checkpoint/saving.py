@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from distopt.checkpoint.changed import find_changed, mark_changed
+from distopt.checkpoint.changed import find_changed
 from distopt.checkpoint.folder import Replacement, make_folder
 from distopt.checkpoint.journal import shard_name
 from distopt.checkpoint.models import drop_equal_buffers, plan_model_save
@@ -20,6 +20,7 @@ from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.shards import WriteResult, in_background, write_shard
 from distopt.checkpoint.tensors import fingerprint
 from distopt.checkpoint.things import Things, as_path, members_of
+from distopt.optim.ownership import mark_changed
 
 
 def save(

@@ -43,7 +43,7 @@ class EngineOptimizer(ZeroOptimizer):
 
     def _holds_gradients(self) -> bool:
         """False after any form of ``zero_grad``. It sends nothing, and reads no tensor."""
-        zeroed = self._core.gradients._zeroed
+        zeroed = self._core.gradients.zeroed
         return any(
             info.in_optimizer and info.param.grad is not None and info not in zeroed
             for info in self._core.sharded.infos

@@ -1,11 +1,11 @@
-"""Refusing a plain optimizer's step on a wrapped model, where nothing would average it.
+"""What is known of a model after its wrapper has gone: that it was wrapped, and what has changed.
 
-A model stays marked when its wrapper is dropped: the ranks would then each train their own.
+A plain optimizer's step on a wrapped model is refused, since the ranks would each train their own.
 """
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,18 @@ from distopt.optim.wrapper import Wrapper
 
 # Each module with its path. The module that was wrapped may be a container that nobody keeps.
 _marked: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
+_CHANGED = "_distopt_changed"
+
+
+def mark_changed(params: Iterable[Tensor]) -> None:
+    """These have been trained or loaded, so a script can't build them again."""
+    for param in params:
+        if isinstance(param, nn.Parameter):
+            vars(param)[_CHANGED] = True
+
+
+def is_marked_changed(param: Tensor) -> bool:
+    return _CHANGED in vars(param)
 
 
 def mark_wrapped(model: nn.Module) -> None:

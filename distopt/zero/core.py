@@ -14,6 +14,7 @@ from distopt.comm.communicator import Communicator
 from distopt.comm.fingerprint import Fingerprint, Topic
 from distopt.comm.spans import span
 from distopt.comm.summaries import is_readable
+from distopt.optim.ownership import mark_changed
 from distopt.optim.wrapper import parameters_of
 from distopt.precision.scalers import LossScaler
 from distopt.zero.backward import GradientHooks
@@ -261,6 +262,7 @@ class ZeroCore(Core):
             [bucket.shard.data_ptr() for bucket in self.sharded.buckets],
         )
         if self._update is None or self._update[0] != basis:
+            mark_changed([info.param for info in self.gradients.live if info.in_optimizer])
             self._update = basis, Update(self, self.gradients.piece_if_live)
         return self._update[1]
 

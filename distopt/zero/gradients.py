@@ -42,6 +42,7 @@ class Gradients:
         buckets: Those that take gradients.
         live: Parameters with a gradient that all ranks know of. The same on every rank.
         pending: Parameters to which this rank has added since the ranks last told each other.
+        zeroed: Those of either whose gradient has been set to zero in place.
         norms: Each parameter's norm, by its order, for as long as the gradients stay as they are.
         total_weight: Over ranks and calls, since the gradients were cleared. None when they come
             from unweighted calls.
@@ -60,7 +61,7 @@ class Gradients:
         self.norms: dict[float, Tensor] = {}
         self.total_weight: float | None = None
         self.held_elsewhere = self.awaits_step = self.in_backward = self.in_step = False
-        self._zeroed: set[ParamInfo] = set()
+        self.zeroed: set[ParamInfo] = set()
         self._has_other_scale = self._has_failed = False
         self._deferred: tuple[Sequence[ParamInfo], Tensor] | None = None
         self.follow_buckets()
@@ -77,8 +78,8 @@ class Gradients:
         bucket.add_grad(info, grad.detach() if grad.requires_grad else grad, factor)
         self.pending.add(info)
         self.awaits_step = True
-        if self._zeroed:
-            self._zeroed.discard(info)
+        if self.zeroed:
+            self.zeroed.discard(info)
 
     def report(self) -> Report:
         return mask_of(self.pending), to_mask([b.index for b in self.buckets if b.has_unreduced])
@@ -95,7 +96,7 @@ class Gradients:
         if used:
             self.norms.clear()
         self.live.update(used)
-        self._zeroed.difference_update(used)
+        self.zeroed.difference_update(used)
         self.pending.clear()
         return used
 
@@ -106,7 +107,7 @@ class Gradients:
             self.norms.clear()
         self.live &= kept
         self.pending &= kept
-        self._zeroed &= kept
+        self.zeroed &= kept
         self._has_failed = False
         for bucket in self.buckets:
             if kept.isdisjoint(bucket.infos):
@@ -122,7 +123,7 @@ class Gradients:
             by_bucket[self.sharded.bucket_of(info)].add(info)
         for bucket, members in by_bucket.items():
             bucket.zero_grads(members)
-        self._zeroed.update(infos)
+        self.zeroed.update(infos)
 
     def piece(self, info: ParamInfo) -> Tensor:
         """This rank's elements of a live parameter's gradient."""
@@ -181,7 +182,7 @@ class Gradients:
             self.schedule.wait_grads()
 
     def holds_any(self) -> bool:
-        return any(info.in_optimizer for info in (self.live | self.pending) - self._zeroed)
+        return any(info.in_optimizer for info in (self.live | self.pending) - self.zeroed)
 
     def check_scale(self) -> None:
         if self._has_other_scale and self.holds_any():

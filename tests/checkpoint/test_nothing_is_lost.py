@@ -188,6 +188,16 @@ def test_a_layer_trained_and_then_frozen_is_kept_across_resumes(stage):
     assert_identical(run.state()["weights"], expected)
 
 
+@case(stage=[1, 3])
+def test_a_layer_that_an_earlier_wrapper_trained_is_kept(stage):
+    run = Run(stage).train([0])
+    run.model.blocks[0].requires_grad_(False)
+    run.optimizer = distopt.ZeroOptimizer(run.model, adamw(run.model), stage=stage)
+    with shared_folder() as folder:
+        distopt.save(folder, run.things, frozen=False)
+        assert manifest_of(folder)["things"]["model"]["left_out"].keys() == NEVER_TRAINED
+
+
 @case()
 def test_state_that_only_one_rank_holds_keeps_a_layer():
     run = Run(None, lambda m: distopt.ZeroRedundancyOptimizer(m.parameters(), torch.optim.AdamW))

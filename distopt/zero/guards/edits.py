@@ -118,6 +118,7 @@ class DriftWatch:
         self.steps += 1
         is_due = self.steps in _COMPARING_STEPS or self.steps % _COMPARING_STEPS[-1] == 0
         weights = self._whole_weights() if is_due or self._has_raised else ()
+        self._has_raised = False
         self.samples.add(
             [device_checksum(weight) for weight in weights],
             quick_sums(filter(can_be_summed, buffers.compared.values())),
