@@ -1,6 +1,7 @@
 """A model's buffers across ranks: which are evened out, how, and which must be equal anyway."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -43,8 +44,9 @@ class Buffers(NamedTuple):
         """What the ranks must agree on before ``sync``."""
         return {name: (tuple(b.shape), b.dtype, b.is_cpu) for name, b in self.synced.items()}
 
-    def sync(self, comm: Communicator) -> None:
-        """One collective for each dtype."""
+    def sync(self, comm: Communicator, have_data: Sequence[bool] = ()) -> None:
+        """One collective for each dtype. A mean leaves out the ranks that ran a dummy batch."""
+        counted = have_data if self.mode != "rank0" and any(have_data) else [True] * comm.size
         alike = defaultdict(list)
         for buffer in self.synced.values():
             # Through .data, since a graph may have saved the buffer, and only checks its version.
@@ -58,12 +60,13 @@ class Buffers(NamedTuple):
             flat = torch.zeros(sum(sizes) + padding, dtype=wide, device=device)
             parts = zip(flat.split([*sizes, padding]), buffers, strict=False)
             views = [part.view(buffer.shape) for part, buffer in parts]
-            torch._foreach_copy_(views, buffers)
+            if counted[comm.rank]:
+                torch._foreach_copy_(views, buffers)
             if self.mode == "rank0":
                 comm.broadcast(flat).wait()
             else:
                 comm.all_reduce(flat, cargo="other").wait()
-                flat.div_(comm.size)
+                flat.div_(sum(counted))
             # A buffer may have been made in that mode.
             with torch.inference_mode():
                 torch._foreach_copy_(buffers, views)

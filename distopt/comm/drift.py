@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from distopt.comm.streams import HOST
-from distopt.comm.summaries import device_checksum
+from distopt.comm.summaries import bytes_of, device_checksum
 
 #: A sample that is this many steps old is waited for. The device then has two steps to work on.
 MAX_LAG = 2
@@ -85,7 +85,7 @@ def quick_sums(tensors: Iterable[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         if not tensor.numel():
             continue
-        data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
+        data = bytes_of(tensor)
         if len(data) < _SMALL_BYTES:
             small.setdefault(data.device, []).append(data)
             continue

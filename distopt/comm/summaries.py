@@ -21,7 +21,7 @@ def device_checksum(tensor: Tensor) -> Tensor:
     """The same number, left on the tensor's device."""
     if not tensor.numel():
         return torch.zeros((), dtype=torch.int64, device=tensor.device)
-    data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8)
+    data = bytes_of(tensor)
     if data.storage_offset() % 8:
         data = data.clone()
     whole = len(data) // 8 * 8
@@ -35,6 +35,12 @@ def device_checksum(tensor: Tensor) -> Tensor:
         # The shift brings the sign bits down. At the top, they would cancel in pairs.
         total = total * _ODD + (words >> 32).add_(words).mul_(factors[: len(words)]).sum()
     return total
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().to_dense().contiguous()
+    # One element is contiguous with any stride, which view() would keep.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def is_readable(value: object) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from distopt.optim.wrapper import Wrapper
+from distopt.optim.wrapper import Wrapper, parameters_of
 
 # Each module with its path. The module that was wrapped may be a container that nobody keeps.
 _marked: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
@@ -35,6 +35,10 @@ def mark_wrapped(model: nn.Module) -> None:
     _marked.update({module: path for path, module in model.named_modules()})
 
 
+def was_wrapped(model: nn.Module) -> bool:
+    return model in _marked
+
+
 def mark_plain(model: nn.Module) -> None:
     for module in model.modules():
         _marked.pop(module, None)
@@ -46,14 +50,16 @@ def _watch_all_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, *_: object) -> None:
-    if _marked and not _delegates(optimizer, set()):
+    if _marked and not _averages(optimizer):
         _check(optimizer)
 
 
 @torch._disable_dynamo
 def _check(optimizer: Optimizer) -> None:
-    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    for name, param in _marked_parameters():
+    stepped = set(map(id, parameters_of(optimizer)))
+    for wrapper in _wrappers_in(optimizer, set()):
+        stepped.difference_update(map(id, parameters_of(wrapper)))
+    for name, param in _marked_parameters() if stepped else ():
         if id(param) in stepped and (param.requires_grad or param.grad is not None):
             raise RuntimeError(
                 f"{type(optimizer).__name__} is about to step {name}, but the model was wrapped in "
@@ -64,14 +70,17 @@ def _check(optimizer: Optimizer) -> None:
             )
 
 
-def _delegates(optimizer: Optimizer, seen: set[int]) -> bool:
-    """Whether it is a wrapper, or stands in front of one, as Lookahead and local SGD do."""
-    if isinstance(optimizer, Wrapper):
-        return True
+def _averages(optimizer: Optimizer) -> bool:
+    return isinstance(optimizer, Wrapper) and optimizer._averages_gradients
+
+
+def _wrappers_in(optimizer: Optimizer, seen: set[int]) -> Iterator[Optimizer]:
+    """Those that it stands in front of, as Lookahead and local SGD do."""
     seen.add(id(optimizer))
-    values = vars(optimizer).values()
-    held = [each for v in values for each in (v if isinstance(v, list | tuple) else [v])]
-    return any(_delegates(o, seen) for o in held if isinstance(o, Optimizer) and id(o) not in seen)
+    for value in vars(optimizer).values():
+        for held in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(held, Optimizer) and id(held) not in seen:
+                yield from [held] if _averages(held) else _wrappers_in(held, seen)
 
 
 def _marked_parameters() -> Iterator[tuple[str, Tensor]]:

@@ -21,6 +21,9 @@ class Wrapper(Optimizer):
     The group dicts are their own, so a scheduler on either sets the learning rate.
     """
 
+    #: Whether its step keeps the ranks together with nothing else around the model.
+    _averages_gradients = False
+
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = optimizers
         defaults = {
@@ -45,7 +48,18 @@ class Wrapper(Optimizer):
 
     @state.setter
     def state(self, given: MutableMapping[Any, Any]) -> None:
-        replace_state(self.state, given)
+        entries = entries_of(given)
+        self._renew_states()
+        self.state.update(entries)
+
+    def __setstate__(self, given: dict[str, Any]) -> None:
+        """People reset the state with this."""
+        if given.keys() != {"state"}:
+            raise TypeError(f"Only the state of a {type(self).__name__} can be set like this.")
+        self.state = given["state"]
+
+    def _renew_states(self) -> None:
+        raise NotImplementedError
 
     def _states(self) -> list[MutableMapping[Any, Any]]:
         return [each.state for each in self._optimizers]
@@ -148,11 +162,9 @@ class _JoinedState(MutableMapping[Any, Any]):
         return self._holder(key).pop(key) if key in self or not default else default[0]
 
 
-def replace_state(state: MutableMapping[Any, Any], given: MutableMapping[Any, Any]) -> None:
-    """``given`` may be a view of ``state``, so it is read first."""
-    entries = {key: dict(each) if torch.is_tensor(key) else each for key, each in given.items()}
-    state.clear()
-    state.update(entries)
+def entries_of(state: MutableMapping[Any, Any]) -> State:
+    """What a state holds now. It may be a view of the one that it is to replace."""
+    return {key: dict(each) if torch.is_tensor(key) else each for key, each in state.items()}
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:

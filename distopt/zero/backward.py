@@ -7,7 +7,8 @@ before the next one starts.
 
 import math
 import weakref
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -91,6 +92,7 @@ class GradientHooks(Participant):
     Attributes:
         syncing: False inside ``no_sync()``.
         backwards: How many have begun.
+        had_data: For the calls since the last step, whether this rank's weight was other than 0.
         remove: Unhooks the parameters, and drops the gradients. Also runs when this is dropped.
     """
 
@@ -98,6 +100,7 @@ class GradientHooks(Participant):
         super().__init__(proxies.gradients.schedule)
         self.proxies, self.gradients = proxies, proxies.gradients
         self.syncing, self.backwards = True, 0
+        self.had_data: set[bool] = set()
         self._overlaps = overlaps
         self._factor: float | None = None
         self._expected: dict[ParamInfo, int] = {}
@@ -153,6 +156,7 @@ class GradientHooks(Participant):
         self._factor = None if context is None else gradients.next_factor(context)
         gradients.in_backward = True
         self.backwards += 1
+        self.had_data.add(context is None or context.weight != 0)
         with DisableTorchFunctionSubclass():
             trainable = [i for b in gradients.buckets for i in b.infos if i.param.requires_grad]
         self._expected = dict.fromkeys(trainable, 1) | self._expected
@@ -237,10 +241,12 @@ def _on_gradient(reference: "weakref.ref[GradientHooks]", index: int, _: Tensor)
                 hooks.schedule.streams.run(hooks._add, info, grad)
 
 
-def _on_made(as_made: dict[int, tuple[int, int]], index: int, grad: Tensor | None) -> None:
+def _on_made(
+    as_made: Mapping[int, deque[tuple[int, int]]], index: int, grad: Tensor | None
+) -> None:
     """``torch.autograd.grad`` calls this too. It sums a reused weight's gradient in place."""
     if grad is not None and not grad.is_inference() and grad._version:
-        as_made[index] = identify(grad)
+        as_made[index].append(identify(grad))
 
 
 def _unhook(hooks: list[RemovableHandle], gradients: Gradients, owner: object) -> None:

@@ -8,7 +8,7 @@ complete or not, and again later: timing decides the cost, and never the result.
 import bisect
 import enum
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter
@@ -22,7 +22,7 @@ from distopt.comm.handles import Handle
 from distopt.comm.streams import HOST, SideStream
 from distopt.precision.masters import absorb_edits, master_dtype
 from distopt.zero.layout import join_adjacent, overlap, shard_range
-from distopt.zero.params import Options, ParamInfo, check_untied
+from distopt.zero.params import Options, ParamInfo
 
 _VERSION = attrgetter("_version")
 
@@ -49,7 +49,7 @@ class Bucket:
         grads: Each parameter's part of ``grad``.
         has_unreduced: Whether this rank has added a gradient since the last ``reduce_grads``.
         in_place: Whether the whole gradient is kept, and is reduced where it lies.
-        neighbours: All parameters of the model.
+        check_replaced: Raises if parameters with new ``.data`` may not be copied back in.
         stream: Copies to and from the host, if the master is offloaded.
     """
 
@@ -63,7 +63,7 @@ class Bucket:
         stream: SideStream | None,
     ) -> None:
         self.index, self.infos, self.length = index, infos, length
-        self.neighbours = infos
+        self.check_replaced: Callable[[Sequence[ParamInfo]], None] = lambda _: None
         self.comm, self.stream, self.shards = comm, stream, options.shards(comm.size)
         self.unit, self.device, self.dtype = infos[0].unit, infos[0].device, infos[0].dtype
         self.master_dtype = master_dtype(self.dtype) if options.has_masters else self.dtype
@@ -187,7 +187,7 @@ class Bucket:
             return []
         for info in replaced:
             info.check_unchanged()
-        check_untied(self.neighbours, replaced)
+        self.check_replaced(replaced)
         # Someone holds the old `.data`, as a backup while a moving average is swapped in.
         if any(info in self._bound and self._bound[info]() is not None for info in replaced):
             full.data = full.clone()

@@ -80,14 +80,18 @@ class Core:
             error = error or objection
         same = {**self._fingerprint(), **(same or {})}
         edited = 0 if self.comm.rank in joined.ranks else self.edits.report()
-        shares = self.comm.check_ranks(
-            phase, same=same, share=(self._report(), edited), error=error
-        )
-        self._take_reports([report for report, _ in shares], phase)
+        # An optimizer may add a key to a parameter's state long after its first step.
+        has_new_keys = any(s.count_keys(each) != s.keys_shared for each, s in self.wrapped)
+        share = self._report(), edited, has_new_keys
+        shares = self.comm.check_ranks(phase, same=same, share=share, error=error)
+        reports, masks, have_new_keys = zip(*shares, strict=True)
+        self._take_reports(reports, phase)
         if compares:
-            self.edits.compare([edited for _, edited in shares], phase, joined)
+            self.edits.compare(masks, phase, joined)
         for optimizer, stepper in self.wrapped:
             stepper.place(optimizer)
+        if any(have_new_keys):
+            self.share_state_keys(phase)
 
     def add_group(self, optimizer: Optimizer, group: dict[str, Any]) -> None:
         """Parameters that are new to the wrapper take rank 0's values. Collective."""
@@ -96,12 +100,16 @@ class Core:
             with self.comm.checking("add_param_group()") as same:
                 optimizer.add_param_group(group)
                 new = self._new_params()
-                same[MODEL] = describe_layout(new)
+                buffers = self._buffers_beside(new)
+                same[MODEL] = describe_layout(new) | {
+                    name: f"{tuple(each.shape)} {each.dtype} on {each.device.type}"
+                    for name, each in buffers.items()
+                }
         except Exception:
             del optimizer.param_groups[count:]
             raise
-        for info in new:
-            self.comm.broadcast_tensor(info.param)
+        for tensor in (*(info.param for info in new), *buffers.values()):
+            self.comm.broadcast_tensor(tensor)
         self._follow_groups()
 
     def share_state_keys(self, phase: str, infos: Set[ParamInfo] | None = None) -> None:
@@ -112,6 +120,8 @@ class Core:
             new = (stepper.placed if infos is None else stepper.placed & infos).difference(
                 stepper.sketches
             )
+            if new or infos is None:
+                stepper.keys_shared = stepper.count_keys(optimizer)
             if not new:
                 continue
             mine = {info.index: stepper.sketch(optimizer, info) for info in new}
@@ -159,6 +169,10 @@ class Core:
     def _add_params(self, infos: Sequence[ParamInfo]) -> None:
         raise NotImplementedError
 
+    def _buffers_beside(self, new: Sequence[ParamInfo]) -> dict[str, Tensor]:
+        """Those of the layers that have only these parameters."""
+        return {}
+
     def _catch_up(self) -> None:
         self._follow_groups()
 
@@ -172,7 +186,7 @@ class Core:
     def _report(self) -> Any:
         """What this rank tells the others in ``sync_state``."""
 
-    def _take_reports(self, reports: list[Any], phase: str) -> None:
+    def _take_reports(self, reports: Sequence[Any], phase: str) -> None:
         """Act on them."""
 
 
@@ -233,7 +247,8 @@ class ZeroCore(Core):
         settings = [v for group in groups for v in group.values() if isinstance(v, Tensor)]
         self.drift.sample(buffers, factors + [each for each in settings if not is_readable(each)])
         self.sync_state(_STEP, {**same, _BUFFERS: buffers.layout()}, error=error)
-        buffers.sync(self.comm)
+        buffers.sync(self.comm, self._have_data)
+        self.hooks.had_data.clear()
         self.drift.take_reports(self._samples, buffers, _STEP)
 
     def buffers(self) -> Buffers:
@@ -303,20 +318,30 @@ class ZeroCore(Core):
             self.sharded.add_param(info)
             self.hooks.watch(info)
 
+    def _buffers_beside(self, new: Sequence[ParamInfo]) -> dict[str, Tensor]:
+        ids, found = {id(info.param) for info in new}, dict[str, Tensor]()
+        for path, module in self.model.named_modules() if ids else ():
+            if (own := set(map(id, module.parameters()))) and own <= ids:
+                found |= module.named_buffers(path)
+        return found
+
     def _catch_up(self) -> None:
         super()._catch_up()
         self.proxies.refresh()
         for optimizer in self.optimizers:
             follow_state(optimizer)
+        if (objection := self.proxies.take_objection()) is not None:
+            raise objection
 
     def _fingerprint(self) -> Fingerprint:
         return {**super()._fingerprint(), **self.proxies.fingerprint()}
 
     def _report(self) -> Any:
-        return self.gradients.report(), self.proxies.exposed(), self.drift.samples.report()
+        samples, has_data = self.drift.samples.report(), self.hooks.had_data != {False}
+        return self.gradients.report(), self.proxies.exposed(), samples, has_data
 
-    def _take_reports(self, reports: list[Any], phase: str) -> None:
-        gradients, exposed, self._samples = zip(*reports, strict=True)
+    def _take_reports(self, reports: Sequence[Any], phase: str) -> None:
+        gradients, exposed, self._samples, self._have_data = zip(*reports, strict=True)
         self.proxies.reduce_rest(gradients)
         self.proxies.compare_exposed(exposed, phase)
 
@@ -395,6 +420,8 @@ def _switch_mode(
         if core.wrapped[place].stepper.is_running:
             method()
             continue
+        if isinstance(core, ZeroCore) and not core.drift.steps:
+            core.edits.suspect_all()
         core.sync_state(phase, error=core.objection_inside_gathered(phase))
         stepper = core.wrapped[place].stepper
         assert isinstance(stepper, WholeTensorStepper)

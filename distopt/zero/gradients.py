@@ -81,6 +81,14 @@ class Gradients:
         if self.zeroed:
             self.zeroed.discard(info)
 
+    def go_on_from(self, earlier: "Gradients") -> None:
+        """After taking the values of an earlier wrapper's gradients."""
+        self.zeroed |= self.live.intersection(
+            self.sharded.infos_of(i.param for i in earlier.zeroed)
+        )
+        if earlier.holds_any():
+            self.total_weight = earlier.total_weight
+
     def report(self) -> Report:
         return mask_of(self.pending), to_mask([b.index for b in self.buckets if b.has_unreduced])
 

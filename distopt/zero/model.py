@@ -1,7 +1,9 @@
 """``ShardedModel``: a model's parameters in buckets, how they get there, and how they leave."""
 
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,18 @@ from distopt.comm.communicator import Communicator
 from distopt.comm.cpu import HeapTrimmer
 from distopt.comm.streams import HOST, SideStream
 from distopt.zero.bucket import Bucket, State
-from distopt.zero.params import Options, ParamInfo, bucketed, capacity_for, plan_for
+from distopt.zero.params import (
+    Options,
+    ParamInfo,
+    bucketed,
+    capacity_for,
+    check_untied,
+    plan_for,
+    sharing_memory,
+)
 from distopt.zero.sparse import SparseBucket
+
+_MODELS: "weakref.WeakSet[ShardedModel]" = weakref.WeakSet()
 
 
 class ShardedModel:
@@ -41,6 +53,9 @@ class ShardedModel:
         self.replaced: set[ParamInfo] = set()
         self._by_id = {id(info.param): info for info in infos}
         self._heap = HeapTrimmer()
+        # Loading may untie frozen ones, which matters only once they train.
+        self._ties = list(sharing_memory(infos))
+        _MODELS.add(self)
 
     def info_of(self, param: Tensor) -> ParamInfo | None:
         return self._by_id.get(id(param))
@@ -83,11 +98,12 @@ class ShardedModel:
             kind = SparseBucket if members[0].trained_row_length() else self.bucket_class
             stream = self.side_streams.get(device)
             self.buckets.append(kind(index, members, plan.length, self.comm, self.options, stream))
-            self.buckets[-1].neighbours = self.infos
+            self.buckets[-1].check_replaced = partial(_check_ties, self.infos)
         return self.buckets[first:]
 
     def refresh(self) -> None:
         """Follow what the user has done to the parameters: unfrozen them, or replaced ``.data``."""
+        check_untied(self._ties, [i for pair in self._ties for i in pair if i.param.requires_grad])
         for bucket in self.buckets:
             if bucket.state is State.REPLICATED:
                 self.replaced.update(bucket.reclaim_replaced())
@@ -95,6 +111,7 @@ class ShardedModel:
                 bucket.add_master(bucket.shard)
         # At stage 3 these can only be parameters that the model gained later. They stay whole.
         if unfrozen := [i for i in self.infos if i.bucket is None and i.param.requires_grad]:
+            _check_ties(self.infos, unfrozen)
             for bucket in self.add_buckets(unfrozen):
                 bucket.load(from_rank_0=False, replicated=True, trainable=True)
             self.replaced.update(unfrozen)
@@ -124,13 +141,16 @@ class ShardedModel:
         """Inside, resized, cast or moved parameters are as they were. Afterwards, as they are."""
         changed = [i for i in self.replicated() if i.bucket is not None and i.has_changed()]
         values = [info.param.data for info in changed]
-        for info in changed:
+        are_copies = []
+        for info, data in zip(changed, values, strict=True):
             info.param.data = info.shaped(self.bucket_of(info).wait_weights(), info.span.start)
+            are_copies.append(torch.equal(info.param.data.to(data), data))
         try:
             yield
         finally:
-            for info, data in zip(changed, values, strict=True):
-                info.param.data = data
+            for info, data, is_copy in zip(changed, values, are_copies, strict=True):
+                # After a mere cast, the masters' extra bits still count.
+                info.param.data = info.param.data.to(data) if is_copy else data
 
     def release(self, device: torch.device | None) -> None:
         """Give each parameter its own storage again, in its original dtype. Collective."""
@@ -150,3 +170,10 @@ class ShardedModel:
         for info in self.infos:
             if info.bucket is None and type(info.param) is info.original_class:
                 info.param.data = info.param.data.to(device or info.device, info.original_dtype)
+
+
+def _check_ties(infos: Sequence[ParamInfo], moving: Sequence[ParamInfo]) -> None:
+    """Also with what other wrappers train. A frozen model's weights may just be swapped in."""
+    others = [i for m in _MODELS if m.infos is not infos for i in m.infos if m.is_trained(i)]
+    own = {id(info.param) for info in infos}
+    check_untied(sharing_memory([*infos, *(i for i in others if id(i.param) not in own)]), moving)

@@ -1,6 +1,7 @@
 """``ZeroOptimizer``: the public class, and its step from top to bottom."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -27,6 +28,7 @@ from distopt.zero.meta import Init, move_buffers
 from distopt.zero.params import Options, ParamInfo
 from distopt.zero.setup import Arguments, wrap
 from distopt.zero.units import UnitChoice
+from distopt.zero.wrapped import follow_state
 
 _MODEL_PARALLEL = "a norm over the model-parallel group"
 
@@ -82,6 +84,7 @@ class ZeroOptimizer(Wrapper):
     Rajbhandari et al., `ZeRO <https://arxiv.org/abs/1910.02054>`_, 2020.
     """
 
+    _averages_gradients = True
     # What the engine changes.
     _keep_in_fp32: tuple[str, ...] | None = None
     _skips_non_finite = False
@@ -262,6 +265,7 @@ class ZeroOptimizer(Wrapper):
         """End the training, and return the model as a plain one with its own storage.
 
         Parameters get back the dtype that they had before wrapping, with the masters' values.
+        Gradients that no step has used yet become whole ones in ``p.grad``.
 
         Args:
             device: Where to put the model, such as ``"cpu"`` if no GPU has room for it.
@@ -270,10 +274,15 @@ class ZeroOptimizer(Wrapper):
         target = None if device is None else torch.empty(0, device=device).device
         with core.sharded.without_changed():
             core.sync_state("unwrap()", error=core.objection_inside_gathered("unwrap()"))
+            core.sync_buffers("unwrap()")
             core.check_ranks_agree("unwrap()")
-            core.gradients.awaits_step = False
+            is_due = any(core.comm.check_ranks("unwrap()", share=core.gradients.awaits_step))
+            gradients = core.proxies.take_whole("unwrap()") if is_due else {}
             core.retire("This ZeroOptimizer has been unwrapped. Wrap the model again to train on.")
             release(core.sharded, core.stage3, target)
+        for info, gradient in gradients.items():
+            if gradient.shape == info.param.shape:
+                info.param.grad = gradient.to(info.param, copy=True)
         mark_plain(core.model)
         if target is not None:
             move_buffers(core.model, target)
@@ -292,13 +301,18 @@ class ZeroOptimizer(Wrapper):
     def _step_supports_amp_scaling(self) -> bool:
         """``GradScaler.step`` asks this first, and is otherwise unseen when it skips a step."""
         self._core.check_in_use()
-        self._core.proxies.check_can_be_unscaled()
+        self._core.proxies.note_grad_scaler()
         return False
 
     @property
     def _backwards(self) -> int:
         """How many backward passes have reached the model."""
         return self._core.hooks.backwards
+
+    def _renew_states(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.state = defaultdict(dict)
+            follow_state(optimizer)
 
     def _backward(self, loss: Tensor, weight: Any, *, retain_graph: bool = False) -> None:
         self._core.check_in_use()

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -193,27 +193,38 @@ def _kept_in_fp32(
     }
 
 
-def check_untied(infos: Iterable[ParamInfo], moving: Container[ParamInfo]) -> None:
-    """Raise if a parameter that is about to be copied shares its memory with another."""
-    dense = [i for i in infos if type(i.param) is i.original_class and _is_plain_block(i.param)]
-    dense.sort(key=lambda info: (str(info.param.device), info.param.data_ptr()))
-    for first, second in itertools.pairwise(dense):
+def sharing_memory(infos: Iterable[ParamInfo]) -> Iterator[tuple[ParamInfo, ParamInfo]]:
+    """Pairs of parameters that surely have an element in common."""
+    real = [i for i in infos if type(i.param) is i.original_class and _has_memory(i.param)]
+    real.sort(key=lambda i: (str(i.param.device), i.param.data_ptr(), -_solid_bytes(i.param)))
+    for first, second in itertools.pairwise(real):
         a, b = first.param, second.param
-        overlap = a.device == b.device and b.data_ptr() < a.data_ptr() + a.nbytes
-        if overlap and (first in moving or second in moving):
+        if a is not b and a.device == b.device and b.data_ptr() < a.data_ptr() + _solid_bytes(a):
+            yield first, second
+
+
+def check_untied(
+    pairs: Iterable[tuple[ParamInfo, ParamInfo]], moving: Container[ParamInfo]
+) -> None:
+    """Raise if a parameter that is to train in a bucket is in one of the pairs."""
+    for first, second in pairs:
+        if first in moving or second in moving:
             raise ValueError(
                 f"{first.name} and {second.name} are two parameters on the same memory, and the "
-                "buckets would untie them. Tie them as one, before wrapping: `head.weight = "
-                "embedding.weight`. To copy the values instead, use copy_()."
+                "buckets would untie them. Tie them as one, before wrapping, and in one wrapper: "
+                "`head.weight = embedding.weight`. To copy the values instead, use copy_()."
             )
 
 
-def _is_plain_block(param: Tensor) -> bool:
-    """Whether the tensor's elements fill one range of real memory."""
-    if type(param.data) is not Tensor or param.layout != torch.strided or param.is_meta:
-        return False
+def _has_memory(param: Tensor) -> bool:
+    is_dense = type(param.data) is Tensor and param.layout == torch.strided
+    return is_dense and not param.is_meta and param.numel() > 0
+
+
+def _solid_bytes(param: Tensor) -> int:
+    """How many bytes from its start are surely its own. A slice may have gaps."""
     extent = sum((n - 1) * stride for n, stride in zip(param.shape, param.stride(), strict=True))
-    return param.numel() == extent + 1 > 0
+    return param.nbytes if param.numel() == extent + 1 else param.itemsize
 
 
 def sparse_embeddings(model: nn.Module) -> set[int]:

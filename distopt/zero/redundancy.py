@@ -154,7 +154,13 @@ class ZeroRedundancyOptimizer(Wrapper, Joinable):
         return self.process_group
 
     def _states(self) -> list[MutableMapping[Any, Any]]:
-        return [StateProxy(*self._core.wrapped[0], self.optim.state)]
+        return [self._state_proxy()]
+
+    def _renew_states(self) -> None:
+        self._state_proxy().renewed()
+
+    def _state_proxy(self) -> StateProxy:
+        return StateProxy.of(*self._core.wrapped[0], self.optim.state)
 
     def _consolidated(self) -> dict[str, Any]:
         """With the groups' present settings."""

@@ -24,7 +24,7 @@ from distopt.zero.guards import checks
 from distopt.zero.guards.edits import NOBODY, Joined
 from distopt.zero.layout import overlap, shard_range
 from distopt.zero.model import ShardedModel
-from distopt.zero.params import Options, ParamInfo, check_untied, collect_params, dense_strides
+from distopt.zero.params import Options, ParamInfo, collect_params, dense_strides
 from distopt.zero.steppers import Stepper
 from distopt.zero.whole_tensors import WholeTensorStepper
 from distopt.zero.wrapped import Wrapped, guard, make_whole, stepper_of
@@ -59,7 +59,7 @@ class _InPlaceBucket(Bucket):
     def reclaim_replaced(self) -> list[ParamInfo]:
         places = zip(self.infos, self._addresses, map(Tensor.data_ptr, self._params), strict=True)
         if replaced := [info for info, before, now in places if before != now]:
-            check_untied(self.neighbours, replaced)
+            self.check_replaced(replaced)
         self.load()
         return replaced
 

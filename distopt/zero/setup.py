@@ -16,7 +16,7 @@ from distopt.comm.choice import choose_transport, resolve_group
 from distopt.comm.communicator import Communicator
 from distopt.comm.streams import HOST
 from distopt.comm.summaries import from_masks, to_mask
-from distopt.optim.ownership import mark_wrapped
+from distopt.optim.ownership import mark_wrapped, was_wrapped
 from distopt.precision.scalers import LossScaler
 from distopt.zero.core import CORES, ZeroCore, release
 from distopt.zero.guards import checks
@@ -70,7 +70,7 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
         same[checks.MODEL] = checks.describe_model(model)
         same[checks.HYPERPARAMETERS] = checks.describe_groups(optimizers, model.parameters())
 
-    devices, pending = _take_over(model, optimizers, comm)
+    devices, pending, earlier = _take_over(model, optimizers, comm)
     _drop_state_of_meta_parameters(model, optimizers, comm)
     with comm.checking(_PHASE) as same:
         infos = _collect_params(model, options, units, device, devices)
@@ -94,7 +94,13 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
     buckets = sharded.add_buckets(bucketed(infos, options))
     schedule = Schedule(sharded)
     stage3 = None if units is None else Stage3(schedule)
+    keeps_buffers = options.sync_buffers == "none" and was_wrapped(model)
+    own = {name: each.clone() for name, each in model.named_buffers()} if keeps_buffers else {}
     load_values(model, sharded, buckets, stage3, arguments.init, device)
+    for name, values in own.items():
+        if not values.is_meta:
+            buffer = model.get_buffer(name)
+            buffer.data = values.to(buffer.device)
     if stage3 is not None and units is not None:
         stage3.hook(units)
     core = ZeroCore(model, schedule, stage3, optimizers, arguments.loss_scaler)
@@ -105,6 +111,8 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
             if (gradient := earlier_gradients.pop(info, None)) is not None:
                 core.proxies.assign(info, gradient.to(info.device, copy=True))
         core.proxies.sync(_PHASE, {})
+    for each in earlier:
+        core.gradients.go_on_from(each.gradients)
     if comm.size > 1:
         mark_wrapped(model)
     return core
@@ -203,12 +211,12 @@ def _take_gradients(
 
 def _take_over(
     model: nn.Module, optimizers: Sequence[Optimizer], comm: Communicator
-) -> tuple[dict[int, torch.device], dict[int, Tensor]]:
+) -> tuple[dict[int, torch.device], dict[int, Tensor], list[ZeroCore]]:
     """Make the model and the optimizers plain, as when a cell runs twice. Collective.
 
     Returns:
         The devices of the parameters that wait on the CPU, by ``id``: a device may not have room
-        for all that were in stage-3 shards. And the gradients that the earlier wrappers held.
+        for all that were in stage-3 shards. And the earlier wrappers' gradients and cores.
     """
     params = list(model.parameters())
     cores = [core for core in CORES if core.sharded.holds_any(params)]
@@ -241,4 +249,4 @@ def _take_over(
         stage3.sharded.comm.check_ranks(_PHASE)
         release(stage3.sharded, stage3, HOST if will_return else None)
         devices.update({id(info.param): info.device for info in infos})
-    return devices, pending
+    return devices, pending, alive

@@ -188,5 +188,6 @@ def check_shapes(info: ParamInfo, whole: State) -> None:
         if is_elementwise(key, value) and value.shape != info.shape:
             raise ValueError(
                 f"The state {key!r} of {info.name} has the shape {tuple(value.shape)}, and the "
-                f"parameter {tuple(info.shape)}. Load the state of the same model and optimizer."
+                f"parameter {tuple(info.shape)}. Load the state of the same model and optimizer, "
+                "or after a resize build a new optimizer."
             )

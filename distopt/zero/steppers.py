@@ -77,6 +77,7 @@ class Stepper(ABC):
         sketches: The keys of each such parameter's state, which ranks that hold none of it know
             too. A value that is no tensor has None.
         edits: A checksum of what the user has done to the state since the ranks last compared it.
+        keys_shared: What ``count_keys`` was when the ranks last shared their sketches.
         is_running: Whether the optimizer is being called on the shards.
         arguments: Keywords for the optimizer's ``step``. No elementwise optimizer takes any.
         takes_factor: Whether the optimizer can multiply the gradients as it reads them.
@@ -88,7 +89,7 @@ class Stepper(ABC):
         self.sharded = sharded
         self.placed: set[ParamInfo] = set()
         self.sketches: dict[ParamInfo, dict[Any, Sketch | None]] = {}
-        self.edits, self.is_running = 0, False
+        self.edits, self.keys_shared, self.is_running = 0, 0, False
         self.arguments: dict[str, Any] = {}
 
     def groups_of(self, optimizer: Optimizer) -> list[list[ParamInfo]]:
@@ -121,6 +122,9 @@ class Stepper(ABC):
     def forget(self, optimizer: Optimizer, info: ParamInfo) -> None:
         self.sketches.pop(info, None)
         local_state(optimizer).pop(info.param, None)
+
+    def count_keys(self, optimizer: Optimizer) -> int:
+        return sum([len(each) for each in local_state(optimizer).values() if type(each) is dict])
 
     def is_cut(self, key: object, value: object) -> bool:
         """Whether each rank holds a flat piece of this entry of a placed parameter's state."""

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 from torch.optim import Optimizer, SparseAdam
 
 from distopt.optim.trials import needs_every_gradient
-from distopt.optim.wrapper import replace_state
+from distopt.optim.wrapper import entries_of
 from distopt.zero.guards.state_proxy import StateProxy
 from distopt.zero.model import ShardedModel
 from distopt.zero.steppers import (
@@ -94,7 +94,7 @@ def guard_state(wrapped: Wrapped) -> None:
     optimizer, stepper = wrapped
     holder = _guard_of(optimizer)
     if holder and (stepper.sharded.shards > 1 or not isinstance(stepper, WholeTensorStepper)):
-        holder.state = StateProxy(optimizer, stepper, optimizer.state)
+        holder.state = StateProxy.of(optimizer, stepper, optimizer.state)
         vars(optimizer)["state"] = holder.state
 
 
@@ -102,8 +102,10 @@ def follow_state(optimizer: Optimizer) -> None:
     """Take in a dict that the user has assigned to ``optimizer.state``."""
     holder, given = _guard_of(optimizer), optimizer.state
     if holder is not None and holder.state is not None and given is not holder.state:
+        entries = entries_of(given)
         vars(optimizer)["state"] = holder.state
-        replace_state(holder.state, given)
+        vars(optimizer)["state"] = holder.state = holder.state.renewed()
+        holder.state.update(entries)
 
 
 def stepper_of(optimizer: Optimizer) -> Stepper | None:

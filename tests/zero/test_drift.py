@@ -226,6 +226,38 @@ def test_buffers_that_cannot_be_evened_out_raise():
     assert steps_until_it_raises(zero, "count.*rank0") <= 3
 
 
+@case()
+def test_a_dummy_batch_stays_out_of_the_running_statistics():
+    model, alone = (nn.BatchNorm1d(3).to(distopt.device()) for _ in range(2))
+    with pytest.warns(UserWarning, match="batch norm"):
+        optimizer = ZeroOptimizer(model, sgd(model))
+    x = torch.randn(5, 3, device=distopt.device())
+    alone(x)
+    optimizer.backward(model(x + 9 * distopt.rank()).mean(), weight=1 - distopt.rank())
+    optimizer.step()
+    assert_close(model.running_mean, alone.running_mean)
+    model(x + distopt.rank())
+    alone(x + 0.5)
+    assert_close(optimizer.unwrap().running_mean, alone.running_mean)
+
+
+@case()
+def test_buffers_across_a_new_wrapper_and_a_new_layer():
+    zero, _ = both(Centred, sync_buffers="none")
+    zero.train()
+    mine, zero.model.cache = zero.model.centre.clone(), None
+    zero.optimizer = ZeroOptimizer(zero.model, zero.optimizer, stage=3, sync_buffers="none")
+    assert torch.equal(zero.model.centre, mine)
+
+    zero, _ = both()
+    torch.manual_seed(distopt.rank())
+    zero.model.extra = nn.utils.parametrizations.spectral_norm(nn.Linear(3, 3, device=mine.device))
+    zero.model.extra.register_buffer("column", torch.ones(1, 3, device=mine.device)[:, 0])
+    zero.optimizer.add_param_group({"params": zero.model.extra.parameters()})
+    zero.train()
+    assert_close(*by_rank(zero.model.state_dict()), rtol=0, atol=0)
+
+
 # Other optimizers
 
 
@@ -274,6 +306,20 @@ class Pair(optim.SGD):
 def test_an_optimizer_inside_a_wrapped_one_may_not_step_the_model(stage):
     zero, _ = both(optimizer=Pair, stage=stage)
     assert steps_until_it_raises(zero, "SGD is about to step .* another one holds") == 1
+
+
+@case()
+def test_being_or_holding_a_wrapper_is_no_excuse():
+    zero, _ = both()
+    zero.model.extra = nn.Linear(2, 2)
+    holder = sgd(zero.model.extra)
+    holder.wrapper = zero.optimizer
+    for second in (
+        holder,
+        distopt.ZeroRedundancyOptimizer(zero.model.extra.parameters(), optim.SGD),
+    ):
+        with pytest.raises(RuntimeError, match="is about to step extra.weight"):
+            second.step()
 
 
 @case()

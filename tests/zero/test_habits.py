@@ -178,9 +178,21 @@ def penalise_the_gradient(side, step):
 
 
 @habit("backward")
+def fill_with_zeros_under_a_grad_scaler(side, step):
+    scaler = torch.GradScaler(distopt.device().type)
+    scaler.scale(side.loss(step)).backward()
+    side.model.unused.bias.grad = torch.zeros_like(side.model.unused.bias)
+    scaler.unscale_(side.optimizer)
+    scaler.step(side.optimizer)
+
+
+@habit("backward")
 def log_a_gradient_that_has_a_graph(side, step):
     side.loss(step).backward(create_graph=True)
     side.results.append(side.model.head.bias.grad.detach().norm())
+    side.optimizer.zero_grad(set_to_none=False)
+    side.loss(step).backward()
+    side.results.append(side.model.head.bias.grad.norm())
 
 
 @habit("after", refusal="is gone")
@@ -197,6 +209,13 @@ def clip(side, step):
 
 @habit("after")
 def wrap_again_with_gradients_pending(side, step):
+    wrap_again(side, side.inner, step)
+
+
+@habit("after")
+def unwrap_with_gradients_pending(side, step):
+    if side.is_zero:
+        side.optimizer.unwrap()
     wrap_again(side, side.inner, step)
 
 

@@ -77,7 +77,34 @@ def put_back(optimizer):
         optimizer.state[param] = {key: value.to(value.device) for key, value in state.items()}
 
 
-EDITS = [assign, clear, delete, empty, zero_in_place, zeros_like, mask, put_back]
+def keep_some(optimizer):
+    kept = dict(list(optimizer.state.items())[::2])
+    optimizer.state.clear()
+    optimizer.state.update(kept)
+
+
+def swap_back(optimizer):
+    old, optimizer.state = optimizer.state, collections.defaultdict(dict)
+    assert not optimizer.state
+    optimizer.state = old
+
+
+def set_state(optimizer):
+    optimizer.__setstate__({"state": collections.defaultdict(dict)})
+
+
+EDITS = [
+    keep_some,
+    swap_back,
+    assign,
+    clear,
+    delete,
+    empty,
+    zero_in_place,
+    zeros_like,
+    mask,
+    put_back,
+]
 
 
 @on_three(edit=EDITS, kind=OPTIMIZERS)
@@ -159,7 +186,17 @@ def test_a_reset_on_one_rank_raises():
         zero.train()
 
 
-@case(edit=[assign, delete, zeros_like])
+@case()
+def test_keys_that_come_late_reach_every_rank():
+    zero, plain = both(optimizer=lambda model: optim.SGD(model.parameters(), lr=0.1), stage=1)
+    for side in (zero, plain):
+        side.train()
+        side.optimizer.param_groups[0]["momentum"] = 0.9
+        side.train()
+    assert outline(zero) == outline(plain)
+
+
+@case(edit=[assign, delete, zeros_like, swap_back, set_state])
 def test_the_state_of_a_list_of_optimizers(edit):
     zero, plain = both(optimizer=adamw, stage=2)
     parts = [adamw(zero.model.head), adamw(zero.model.blocks)]

@@ -10,7 +10,7 @@ from torch import nn
 
 import distopt
 from tests.ranks import Cases
-from tests.zero.support import STAGES, Net, assert_close, both, sgd
+from tests.zero.support import STAGES, Net, assert_close, assert_same, both, sgd
 
 case = Cases(2)
 
@@ -75,6 +75,48 @@ def test_after_a_resize_unwrap_is_named_and_works(stage):
     with pytest.raises(ValueError, match=r"has the shape \(4, 2\)"):
         distopt.ZeroOptimizer(zero.model, zero.inner, stage=stage)
     distopt.ZeroOptimizer(zero.model, sgd(zero.model), stage=stage)
+
+
+@case()
+def test_a_cast_before_unwrap_keeps_the_masters():
+    cast, calm = (both(precision=torch.float32, dtype=torch.bfloat16)[0] for _ in range(2))
+    cast.model.float()
+    assert_close(*(side.optimizer.unwrap().state_dict() for side in (cast, calm)), rtol=0, atol=0)
+
+
+@case(stage=[1, 3])
+def test_frozen_weights_on_one_memory_cannot_be_unfrozen(stage):
+    model = Net().to(distopt.device())
+    frozen = model.blocks[1].up.weight
+    model.blocks[0].up.weight.requires_grad_(False).data = frozen.data
+    optimizer = distopt.ZeroOptimizer(model, sgd(model), stage=stage)
+    optimizer.step()
+    frozen.requires_grad_(True)
+    with pytest.raises(ValueError, match="on the same memory"):
+        optimizer.step()
+
+
+@case(to=["a slice", "another wrapper"])
+def test_tying_through_data_raises(to):
+    (zero, _), (other, _) = both(), both()
+    source = (zero if to == "a slice" else other).model.blocks[0].up.weight
+    zero.model.blocks[0].norm.weight.data = source.data[:7, 1]
+    with pytest.raises(ValueError, match="on the same memory"):
+        zero.optimizer.step()
+
+
+@case(zeroed=[False, True])
+def test_weighted_gradients_carry_over_to_a_new_wrapper(zeroed):
+    zero, plain = both(stage=1)
+    zero.optimizer.backward(zero.loss(0), weight=1)
+    if zeroed:
+        zero.optimizer.zero_grad(set_to_none=False)
+    zero.optimizer = distopt.ZeroOptimizer(zero.model, zero.optimizer, stage=3)
+    zero.optimizer.backward(zero.loss(1), weight=3)
+    (plain.loss(1) if zeroed else (plain.loss(0) + 3 * plain.loss(1)) / 4).backward()
+    for side in (zero, plain):
+        side.finish_step()
+    assert_same(zero, plain)
 
 
 class Routed(nn.Module):

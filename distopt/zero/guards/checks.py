@@ -21,6 +21,7 @@ from distopt.zero.params import (
     bucketed,
     check_untied,
     is_number,
+    sharing_memory,
     sparse_embeddings,
 )
 from distopt.zero.wrapped import steps_whole_tensors
@@ -121,7 +122,7 @@ def check_tensors(infos: Sequence[ParamInfo], options: Options) -> None:
                 f"{info.name} is a {type(data).__name__} with the layout {data.layout}, which "
                 "can't go into a flat bucket. Freeze it, and use a stage below 3."
             )
-    check_untied(infos, {info for info in infos if info.param.requires_grad})
+    check_untied(sharing_memory(infos), {info for info in infos if info.param.requires_grad})
 
 
 def check_sparse(model: nn.Module, optimizers: Sequence[Optimizer], stage: int) -> None:

@@ -20,7 +20,8 @@ EDITED_WEIGHTS = Topic(
     "their weights",
     "The weights were changed after wrapping, and not alike on all ranks. Make the same change on "
     "every rank (with one seed, if it is random), or make it on one rank inside "
-    "`with optimizer.gathered():`.",
+    "`with optimizer.gathered():`. If a layer initialises itself from its first batch, run a "
+    "forward before wrapping.",
 )
 _DRIFTED_WEIGHTS = Topic(
     "their weights",

@@ -8,8 +8,9 @@ whole gradient.
 import sys
 import weakref
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,7 +47,8 @@ _ASSIGNED = Topic(
     "a tensor that was assigned to p.grad and changed in place",
     "An assigned gradient is this rank's own until the wrapper averages it, so clipping it "
     "doesn't act on the mean. Clip with optimizer.clip_grad_norm_() or max_grad_norm=. If the "
-    "change is meant for this rank's gradient, assign a clone of the result.",
+    "change is meant for this rank's gradient, or came before the assignment, as when autograd "
+    "adds up the gradients of another model, assign a clone.",
 )
 _SCALE = Topic("their loss scale", "Build and load the GradScaler alike on every rank.")
 _ORDER = Topic("the kind of norm", "Pass the same norm_type on every rank.")
@@ -100,7 +102,8 @@ class GradProxy(Tensor):
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if torch.is_grad_enabled() and func.overloadpacket not in _NEED_NO_GRAPH:
-            tree_map_only(cls, _check_has_no_graph, (args, kwargs))
+            read = args[1:] if func.overloadpacket is aten.add_ else args
+            tree_map_only(cls, _check_has_no_graph, (read, kwargs))
         handler = _HANDLERS.get(func.overloadpacket)
         result = NotImplemented if handler is None else handler(*args, **(kwargs or {}))
         if result is not NotImplemented:
@@ -146,7 +149,7 @@ class GradProxies:
     Attributes:
         tickets: For each parameter with a gradient, the object that its present proxies hold.
         incoming: Gradients that autograd has just added to a proxy.
-        as_made: The address and the version of each parameter's latest gradient from autograd.
+        as_made: The address and the version of each parameter's latest gradients from autograd.
         unread: Factors for gradients that lie on a GPU. Reading one would make the host wait.
     """
 
@@ -155,12 +158,14 @@ class GradProxies:
         self.owner = weakref.ref(self)
         self.tickets: dict[ParamInfo, object] = {}
         self.incoming: dict[ParamInfo, Tensor] = {}
-        self.as_made: dict[int, tuple[int, int]] = {}
+        self.as_made = defaultdict[int, deque[tuple[int, int]]](partial(deque, maxlen=16))
         self.unread: list[Tensor] = []
         self._changed_in_place: dict[str, int] = {}
         self._is_whole = self.sharded.options.stage == 0 and not self.sharded.options.offload
         self._last: dict[ParamInfo, Any] = {}
-        self._assigned: set[ParamInfo] = set()
+        # Whether each assigned gradient is other than zero.
+        self._assigned: dict[ParamInfo, Tensor | bool] = {}
+        self._objection: Exception | None = None
         self._exposed: set[ParamInfo] = set()
         self._edits = 0
 
@@ -213,7 +218,8 @@ class GradProxies:
             }
             self.tickets = {info: self.tickets[info] for info in kept}
             self._exposed &= kept
-            self._assigned = (self._assigned & kept).union(assigned)
+            self._assigned = {info: any_ for info, any_ in self._assigned.items() if info in kept}
+            self._assigned |= {i: grad.is_sparse or grad.any() for i, grad in assigned.items()}
             gradients.keep_only(kept)
             gradients.apply_deferred()
             for info, grad in assigned.items():
@@ -303,6 +309,9 @@ class GradProxies:
 
     def zero(self, infos: Sequence[ParamInfo]) -> None:
         self.gradients.zero(infos)
+        for grad in (info.param.grad for info in infos):
+            if isinstance(grad, GradProxy):
+                grad.has_graph = False
         self._note_edit([info for info in infos if info in self.gradients.live], ())
 
     def unscale(self, infos: Sequence[ParamInfo], found_inf: Tensor, inverse_scale: Tensor) -> None:
@@ -319,15 +328,20 @@ class GradProxies:
         found_inf.copy_(torch.maximum(found_inf, anywhere))
         self.gradients.norms.clear()
 
-    def check_can_be_unscaled(self) -> None:
-        """``GradScaler`` would look for an overflow in this rank's own gradient, and skip alone."""
+    def note_grad_scaler(self) -> None:
+        """It may have looked for an overflow in this rank's own gradient, and skip alone."""
         self.refresh()
-        if self._assigned and self.sharded.comm.size > 1:
-            raise RuntimeError(
+        if self.sharded.comm.size > 1 and any(self._assigned.values()):
+            self._objection = RuntimeError(
                 "GradScaler can't step gradients that were assigned to p.grad: an overflow on one "
-                "rank wouldn't stop the others. Use scaler.scale(loss).backward(), or autocast to "
-                "bfloat16, which needs no scaler."
+                "rank wouldn't stop the others. Let scaler.scale(loss).backward() fill p.grad, or "
+                "autocast to bfloat16, which needs no scaler."
             )
+
+    def take_objection(self) -> Exception | None:
+        """For the next handshake, so that all ranks raise it."""
+        objection, self._objection = self._objection, None
+        return objection
 
     def _kept(self) -> set[ParamInfo]:
         """The parameters whose ``p.grad`` is still a present proxy."""
@@ -348,7 +362,7 @@ class GradProxies:
             return info.shaped(owner.gradients.piece(info)).clone()
         # No hook sees an assignment, so clipping can't be made to wait for the mean.
         version = 0 if grad.is_inference() else grad._version
-        if version and self.as_made.get(info.index) != identify(grad):
+        if version and identify(grad) not in self.as_made[info.index]:
             self._changed_in_place[f"the checksum for {info.name}"] = checksum(grad)
         return grad.clone()
 
@@ -370,7 +384,8 @@ class GradProxies:
         """Make the shards hold the true gradient. Collective."""
         self.refresh()
         same, report = {**self.fingerprint(), **same}, self.gradients.report()
-        self.reduce_rest(self.sharded.comm.check_ranks(phase, same=same, share=report))
+        comm, error = self.sharded.comm, self.take_objection()
+        self.reduce_rest(comm.check_ranks(phase, same=same, share=report, error=error))
 
     def _prepare(self, infos: Sequence[ParamInfo]) -> None:
         gradients = self.gradients
@@ -523,7 +538,7 @@ def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inverse_scale: Tensor
         proxies.unscale(infos, found_inf, inverse_scale)
 
 
-_NEED_NO_GRAPH = {aten.detach, aten.zero_, aten._foreach_zero_, aten.add_}
+_NEED_NO_GRAPH = {aten.detach, aten.zero_, aten._foreach_zero_}
 _SCALAR_METHODS = ("mul_", "div_", "clamp_min_", "clamp_max_")
 _HANDLERS: Mapping[object, Callable[..., Any]] = {
     aten.add_: _accumulate,

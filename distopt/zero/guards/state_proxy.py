@@ -6,6 +6,7 @@ place act on each rank's part. Reading a value raises, unless this rank holds al
 
 import weakref
 import zlib
+from collections import UserDict
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
@@ -27,6 +28,11 @@ _NEEDS_NO_VALUES = {
     *(aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like),
     *(aten.rand_like, aten.randn_like, aten.new_zeros, aten.new_ones, aten.new_full),
 }
+
+# Those that someone holds, by the ``id`` of their stepper and by parameter.
+_views: "weakref.WeakValueDictionary[tuple[int, ParamInfo | None], Any]" = (
+    weakref.WeakValueDictionary()
+)
 
 
 class _Mapping(MutableMapping[Any, Any]):
@@ -61,12 +67,31 @@ class StateProxy(_Mapping):
 
     def __init__(self, optimizer: Optimizer, stepper: Stepper, local: State) -> None:
         # A cycle would keep the state in memory after the optimizer is dropped.
-        self.optimizer: Any = weakref.proxy(optimizer)
+        self._optimizer = weakref.ref(optimizer)
         self.stepper, self.local = stepper, local
 
+    @classmethod
+    def of(cls, optimizer: Optimizer, stepper: Stepper, local: State) -> "StateProxy":
+        proxy = _views.setdefault((id(stepper), None), cls(optimizer, stepper, local))
+        proxy.local = local
+        return proxy
+
+    def renewed(self) -> "StateProxy":
+        """An empty state in this one's place. Whoever holds this one keeps the old values."""
+        optimizer, stepper, local, kept = self.optimizer(), self.stepper, self.local, self.copy()
+        self.clear()
+        _let_go((id(stepper), None), kept)
+        return StateProxy.of(optimizer, stepper, local)
+
+    def optimizer(self) -> Optimizer:
+        if (optimizer := self._optimizer()) is None:
+            raise RuntimeError("This state is in shards, and its optimizer is gone. Keep that.")
+        return optimizer
+
     def __getitem__(self, key: Any) -> Any:
-        info = self._placed(key)
-        return self.local[key] if info is None else _Entry(self, info)
+        if (info := self._placed(key)) is None:
+            return self.local[key]
+        return _views.setdefault((id(self.stepper), info), _Entry(self, info))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         if (info := self._placed(key)) is None:
@@ -75,8 +100,9 @@ class StateProxy(_Mapping):
         entries, entry = dict(value), _Entry(self, info)
         for name, each in entries.items():
             entry.check(name, each)
-        entry.clear()
-        entry.update(entries)
+        if value is not _views.get((id(self.stepper), info)):
+            self._remove(info)
+            entry.update(entries)
 
     def __delitem__(self, key: Any) -> None:
         if key not in self:
@@ -84,29 +110,36 @@ class StateProxy(_Mapping):
         if (info := self._placed(key)) is None:
             del self.local[key]
         else:
-            _Entry(self, info).clear()
+            self._remove(info)
 
     def __contains__(self, key: Any) -> bool:
         info = self._placed(key)
         return key in self.local if info is None else bool(_Entry(self, info))
 
     def __iter__(self) -> Iterator[Any]:
-        keys = dict.fromkeys([*parameters_of(self.optimizer), *self.local])
+        keys = dict.fromkeys([*parameters_of(self.optimizer()), *self.local])
         return iter([key for key in keys if key in self])
 
     def pop(self, key: Any, *default: Any) -> Any:
         if key not in self or self._placed(key) is None:
             return self.local.pop(key, *default)
-        entries = dict(self[key])
+        entry = self[key]
         del self[key]
-        return entries
+        return entry
 
     def clear(self) -> None:
-        for key in self:
-            del self[key]
+        for info in sorted(self.stepper.placed, key=lambda info: info.index):
+            self._remove(info)
+        self.local.clear()
 
     def copy(self) -> State:
         return {key: dict(v) if isinstance(v, _Entry) else v for key, v in self.items()}
+
+    def _remove(self, info: ParamInfo) -> None:
+        entry = _Entry(self, info)
+        if (key := (id(self.stepper), info)) in _views:
+            _let_go(key, dict(entry))
+        entry.clear()
 
     def _placed(self, key: Any) -> ParamInfo | None:
         info = self.stepper.sharded.info_of(key)
@@ -133,9 +166,9 @@ class _Entry(_Mapping):
         part = value.part if isinstance(value, _ShardedTensor) else value
         if not isinstance(part, _Part):
             _note_edit(stepper, info, key, value)
-            groups = proxy.optimizer.param_groups
+            groups = proxy.optimizer().param_groups
             group: State = next((g for g in groups if id(info.param) in map(id, g["params"])), {})
-            stepper.put(proxy.optimizer, group, info, {key: value})
+            stepper.put(proxy.optimizer(), group, info, {key: value})
             return
         stepper.sketches.setdefault(info, {})[key] = None if part is value else value.sketch
         if part.value is not None:
@@ -147,14 +180,18 @@ class _Entry(_Mapping):
         _note_edit(self._stepper, self._info, key)
         self._stepper.sketches.get(self._info, {}).pop(key, None)
         self._proxy.local.get(self._info.param, {}).pop(key, None)
-        if not self:
-            self._stepper.forget(self._proxy.optimizer, self._info)
+        if not self._stepper.sketches.get(self._info):
+            self.clear()
 
     def __contains__(self, key: object) -> bool:
         return key in self._sketches()
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._sketches())
+
+    def clear(self) -> None:
+        _note_edit(self._stepper, self._info)
+        self._stepper.forget(self._proxy.optimizer(), self._info)
 
     def check(self, key: object, value: object) -> None:
         """Raise unless the value can be assigned."""
@@ -170,7 +207,7 @@ class _Entry(_Mapping):
 
     def _sketches(self) -> Mapping[Any, Sketch | None]:
         stepper, info = self._stepper, self._info
-        return {**stepper.sketches.get(info, {}), **stepper.sketch(self._proxy.optimizer, info)}
+        return {**stepper.sketches.get(info, {}), **stepper.sketch(self._proxy.optimizer(), info)}
 
 
 class _Part:
@@ -261,6 +298,12 @@ class _ShardedTensor(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Tensor in shards (shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def _let_go(key: tuple[int, ParamInfo | None], values: State) -> None:
+    """Turn a view into a dict of its own, as a dict that is taken out of the state stays whole."""
+    view = _views.pop(key)
+    view.__class__, view.__dict__ = UserDict, {"data": values}
 
 
 def _note_edit(stepper: Stepper, info: ParamInfo, *edit: object) -> None:
