@@ -11,6 +11,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -25,7 +26,13 @@ from distopt.comm.summaries import checksum
 from distopt.zero.backward import Participant
 from distopt.zero.bucket import Bucket
 from distopt.zero.guards.edits import EDITED_WEIGHTS, StateDictCopies
-from distopt.zero.guards.sharded_param import OWNERS, ShardedParameter, placeholders
+from distopt.zero.guards.sharded_param import (
+    OWNERS,
+    ShardedParameter,
+    placeholder,
+    storage_id,
+    unpack_whole,
+)
 from distopt.zero.params import ParamInfo
 from distopt.zero.schedule import FORWARD, Pass, Schedule, in_backward
 from distopt.zero.units import Site, Units
@@ -40,7 +47,7 @@ _NOT_ONE_GRAPH = (
     "At stage 3, hooks gather each unit's weights, and they can't be part of a graph. Leave out "
     "fullgraph=True, or compile each unit in place: `block.compile(fullgraph=True)`."
 )
-_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+_push_hooks = _autograd._push_saved_tensors_default_hooks
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -51,6 +58,7 @@ class Stage3:
         pinned: The units that ``gathered()`` holds.
         gradient_hooks: The optimizer's part in backward, for as long as there is one.
         is_paused: Whether calls of the model leave it in shards.
+        placeholders: Each parameter's ``.data`` while it is in shards.
     """
 
     def __init__(self, schedule: Schedule) -> None:
@@ -58,11 +66,11 @@ class Stage3:
         self.pinned: Counter[int] = Counter()
         self.gradient_hooks: Callable[[], Participant | None] = lambda: None
         self.is_paused = False
+        self.placeholders = {i: placeholder(i) for b in self.sharded.buckets for i in b.infos}
         self._without_optimizer = Participant(schedule)
         self._calls: list[_Call] = []
         self._pass = Pass(schedule, FORWARD)
         self._unhook = ExitStack()
-        self._placeholders = {bucket: placeholders(bucket) for bucket in self.sharded.buckets}
         # The buckets that the model is using, by the identity of their storage.
         self._bound: dict[int, Bucket] = {}
         self._versions: dict[Bucket, tuple[int, int]] = {}
@@ -72,6 +80,7 @@ class Stage3:
         OWNERS.add(self)
 
     def hook(self, units: Units) -> None:
+        _autograd._push_saved_tensors_default_hooks = _push_users_hooks
         for module, site in units.sites.items():
             leave = _Hook(Stage3._leave, self, site)
             handles = [
@@ -101,9 +110,9 @@ class Stage3:
 
     def unbind(self, bucket: Bucket) -> None:
         """Take the values from a bucket's parameters. They keep their shapes."""
-        for info, placeholder in zip(bucket.infos, self._placeholders[bucket], strict=True):
+        for info in bucket.infos:
             info.param.__class__ = info.original_class
-            info.param.data = placeholder
+            info.param.data = self.placeholders[info]
             info.param.__class__ = ShardedParameter
 
     def weights_for_backward(self, info: ParamInfo, *, exposed: bool = False) -> Tensor:
@@ -225,7 +234,7 @@ class Stage3:
             for info, view in zip(bucket.infos, bucket.views(full), strict=True):
                 info.param.__class__ = info.original_class
                 info.param.data = view
-            storage = _storage_id(full)
+            storage = storage_id(full)
             if for_user:
                 bucket.bind()
             else:
@@ -320,7 +329,7 @@ class _SavedWeights:
         self._outer: Any = _autograd._top_saved_tensors_default_hooks(True)
 
     def __enter__(self) -> None:
-        _autograd._push_saved_tensors_default_hooks(self._pack, self._unpack)
+        _push_hooks(self._pack, self._unpack)
 
     def __exit__(self, *_: object) -> None:
         # If a backward was interrupted while it reran a unit, autograd has removed them.
@@ -331,7 +340,7 @@ class _SavedWeights:
     def _pack(self, tensor: Tensor) -> tuple[ParamInfo | None, int, Any]:
         is_plain = type(tensor) is Tensor or isinstance(tensor, nn.Parameter)
         if is_plain and tensor.layout == torch.strided and not tensor.is_nested:
-            storage, bound = _storage_id(tensor), self.stage3._bound
+            storage, bound = storage_id(tensor), self.stage3._bound
             if storage in bound and _is_plain_view(tensor, bucket := bound[storage]):
                 offset = int(tensor.storage_offset())
                 info = bucket.infos[bisect.bisect_right(bucket.starts, offset) - 1]
@@ -347,7 +356,7 @@ class _SavedWeights:
         info, version, saved = packed
         if info is None:
             if self._outer is not None:
-                return self._outer[1](saved)
+                return unpack_whole(self._outer[1], saved)
             if saved._version != version:
                 raise _changed(f"a tensor of shape {tuple(saved.shape)}")
             return saved
@@ -357,6 +366,13 @@ class _SavedWeights:
         if not in_backward():
             raise RuntimeError(f"Only a backward can read the saved weight {info.name}.")
         return self.stage3.weights_for_backward(info).as_strided(*saved)
+
+
+@torch._disable_dynamo
+def _push_users_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+    """Stands in for torch's function. Only the top hooks run, so those inside a unit hide ours."""
+    is_inside = any(stage3.schedule.in_use for stage3 in OWNERS)
+    _push_hooks(pack, partial(unpack_whole, unpack) if is_inside else unpack)
 
 
 def _is_plain_view(tensor: Tensor, bucket: Bucket) -> bool:

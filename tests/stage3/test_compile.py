@@ -137,6 +137,26 @@ def test_with_activation_checkpointing(way, reentrant):
     assert_close(model.state_dict(), plain.model.state_dict())
 
 
+@case(way=["the_model", "blocks_in_place"])
+def test_saved_tensor_hooks_inside_a_unit(way):
+    class Offloads(torch.nn.Sequential):
+        def forward(self, x):
+            with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+                return self[0](x)
+
+    def build():
+        model = Net()
+        model.blocks = torch.nn.ModuleList(map(Offloads, model.blocks))
+        return model
+
+    zero, plain = both(build, stage=3)
+    model = zero.model
+    zero.model = WAYS[way](model, backend=Backend())
+    zero.train()
+    plain.train()
+    assert_close(model.state_dict(), plain.model.state_dict())
+
+
 @case()
 def test_a_compiled_block_keeps_no_weights_for_backward():
     model, backend = Stack(lambda *sizes: torch.nn.Sequential(torch.nn.Linear(*sizes))), Backend()

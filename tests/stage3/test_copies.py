@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -171,15 +172,60 @@ def test_a_dropped_weight_raises_however_it_is_read(read):
         READS[read](zero.model.blocks[0].up.weight)
 
 
-@case()
-def test_what_gets_past_the_refusal_sees_only_nan():
-    zero, _ = both(stage=3)
-    weight = zero.model.head.bias
+def assigned(weight):
     other = torch.zeros_like(weight)
-    with pytest.warns(UserWarning, match="copy construct"):
-        assert other.new_tensor(weight).isnan().all()
     other.data = weight
-    assert other.isnan().all()
+    return other
+
+
+def unchecked(weight):
+    with torch._C.DisableTorchFunction():
+        return weight.clone()
+
+
+def scripted(weight):
+    return torch.jit.CompilationUnit("def double(x):\n  return x + x\n").double(weight)
+
+
+# None of these asks the parameter's class.
+READS_IN_CPP = {
+    "assigned": assigned,
+    "new_tensor": lambda weight: torch.zeros(1).new_tensor(weight),
+    "its own new_tensor": lambda weight: weight.new_tensor(weight),
+    "tensor": torch.tensor,
+    "as_tensor": lambda weight: torch.as_tensor(weight, dtype=torch.complex64),
+    "asarray": lambda weight: torch.asarray(weight, copy=True, requires_grad=False),
+    "subclass": lambda weight: torch.Tensor._make_subclass(nn.Parameter, weight),
+    "fill value": lambda weight: torch.full_like(weight, weight),
+    "unchecked": unchecked,
+    "scripted": scripted,
+}
+
+
+@case(dtype=[torch.float32, torch.int8])
+def test_a_read_in_cpp_raises_too(dtype):
+    model = nn.ParameterDict({"scale": nn.Parameter(torch.ones((), dtype=dtype), False)})
+    optimizer = distopt.ZeroOptimizer(model, None, stage=3, device=distopt.device())
+    warnings.simplefilter("ignore")
+    for read in READS_IN_CPP.values():
+        with pytest.raises(RuntimeError, match=f"scale {IN_SHARDS}"):
+            read(model.scale).tolist()
+        with optimizer.gathered():
+            assert read(model.scale).tolist() == (2 if read is scripted else 1)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(model.scale)
+    assert model.scale.new_tensor([3]).tolist() == [3]
+    assert torch.ones_like(input=model.scale).dtype == dtype
+
+
+@case()
+def test_ddp_is_named_as_the_cause():
+    zero, plain = both(stage=3)
+    with pytest.raises(RuntimeError, match="Take DistributedDataParallel out"):
+        nn.parallel.DistributedDataParallel(zero.model)
+    zero.train()
+    plain.train()
+    assert_same(zero, plain)
 
 
 def through_a_file(model):

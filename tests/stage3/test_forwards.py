@@ -258,6 +258,60 @@ def test_blocks_with_habits(block):
     check(next(each for each in BLOCKS if each.__name__ == block))
 
 
+class Kernel(torch.autograd.Function):
+    """Takes its weight by address, as a Triton kernel does."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        assert weight.stride() == (1,) and weight.data_ptr()
+        return gradient * weight, (gradient * x).sum(0)
+
+
+class ScaleInCpp(Scale):
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch._C.DisableTorchFunction():
+            return gradient * ctx.weight, (gradient * ctx.x).sum(0)
+
+
+def by_number():
+    kept = []
+    return lambda tensor: kept.append(tensor) or len(kept) - 1, kept.__getitem__
+
+
+HOOKS = {
+    "itself": lambda: (lambda t: t if isinstance(t, nn.Parameter) else t.clone(), lambda t: t),
+    "views too": lambda: (lambda t: t, lambda t: t),
+    "data": lambda: (lambda t: t.data, lambda t: t),
+    "detach": lambda: (lambda t: (t.device, t.detach()), lambda pair: pair[1].to(pair[0])),
+    "by number": by_number,
+    "rounding": lambda: (lambda t: t.bfloat16(), lambda t: t.double()),
+}
+
+
+@case(hooks=HOOKS)
+def test_saved_tensor_hooks_inside_a_unit(hooks):
+    class Offloads(Block):
+        def forward(self, x):
+            with torch.autograd.graph.saved_tensors_hooks(*HOOKS[hooks]()):
+                x = Kernel.apply(super().forward(x), self.down.bias)
+                return ScaleInCpp.apply(x, self.norm.weight)
+
+    def with_a_penalty(model, x):
+        loss = model.encode(x.requires_grad_()).square().mean()
+        return loss + torch.autograd.grad(loss, x, create_graph=True)[0]
+
+    check(Offloads)
+    if hooks == "itself":
+        check(Offloads, with_a_penalty)
+
+
 @case()
 def test_a_forward_that_edits_its_weights_alike_on_all_ranks():
     def loop(side):

@@ -167,6 +167,21 @@ def test_frozen_weights_are_sharded_and_dropped_in_both_directions(call, trained
     assert int(layers_on_top) == (2 if stage == 3 else 0), layers_on_top
 
 
+class Offloads(nn.Linear):
+    def forward(self, x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            return x @ self.weight + self.bias
+
+
+@case()
+def test_hooks_that_keep_a_parameter_keep_no_unit_whole():
+    model = Stack(Offloads).to(distopt.device())
+    distopt.ZeroOptimizer(model, sgd(model), stage=3)
+    with LiveBytes() as live:
+        loss = model(rows(0, 0, Stack.WIDTH, 1, torch.float32))
+    assert loss.requires_grad and live.peak / Stack.LAYER_BYTES < 3
+
+
 @case(mode=["no_grad", "inference_mode", "enable_grad"], dtype=[None, torch.bfloat16])
 def test_forwards_hold_two_units_at_a_time(mode, dtype):
     model = Stack().to(distopt.device())
