@@ -41,6 +41,7 @@ ALL_GATHER, REDUCE = range(2)
 # Complete buckets that may queue behind an incomplete one before that is reduced as it is.
 _PATIENCE = 2
 _ORDERS_REMEMBERED = 64
+_EARLY_PASSES = 2
 
 
 def in_backward() -> bool:
@@ -64,6 +65,7 @@ class _Request(NamedTuple):
     finished: bool = False
     surprised: bool = False
     report: Any = None
+    kind: Hashable = None
 
 
 class Schedule:
@@ -74,6 +76,7 @@ class Schedule:
         in_use: How many calls hold each unit, which can't be resharded meanwhile.
         unsharded: The units that are whole on this rank, or on their way.
         exposed: Units that the user's code got hold of during backward, and so may have edited.
+        finished: How many passes of each kind have finished on any rank. Alike on all ranks.
         loss_scale: That of the latest backward. An fp16 wire carries gradients at this scale.
     """
 
@@ -85,6 +88,7 @@ class Schedule:
         self.in_use: Counter[int] = Counter()
         self.unsharded: set[int] = set()
         self.exposed: set[int] = set()
+        self.finished: Counter[Hashable] = Counter()
         self.loss_scale = 1.0
         self._wire_dtype = sharded.options.wire_dtype(self.comm.size)
         self._reducing: deque[Bucket] = deque()
@@ -182,6 +186,10 @@ class Pass:
         site: Tells apart the modules that a forward may start at.
         reducible: The buckets that take gradients.
         unused: Those of them that are expected to get none on this rank.
+        kind: What to count this pass as, if anything.
+
+    Attributes:
+        is_early: Whether it is among the first of its kind on any rank. Known once it has started.
     """
 
     def __init__(
@@ -191,8 +199,10 @@ class Pass:
         site: int = 0,
         reducible: Collection[int] = (),
         unused: Iterable[int] = (),
+        kind: Hashable = None,
     ) -> None:
         self.phase, self.has_started = phase, False
+        self._kind, self.is_early = kind, False
         self._schedule, self._comm = schedule, schedule.comm
         self._cargo: Cargo = "weights" if phase in (FORWARD, BACKWARD) else "other"
         self._reducible, self._unused = reducible, set(unused)
@@ -216,8 +226,11 @@ class Pass:
             known = set(queue)
             queue += [(REDUCE, i) for i in self._reducible if (REDUCE, i) not in known]
         self.has_started, self._is_interrupted = True, False
-        mine = _Request(order=hash(tuple(queue)))
-        if {request.order for request in self._round(mine, phase, same)} == {mine.order}:
+        mine = _Request(order=hash(tuple(queue)), kind=self._kind)
+        requests = self._round(mine, phase, same)
+        kinds = {request.kind for request in requests} - {None}
+        self.is_early |= any(schedule.finished[kind] < _EARLY_PASSES for kind in kinds)
+        if {request.order for request in requests} == {mine.order}:
             self._queue = deque(queue)
         else:
             self._is_surprised = True
@@ -267,10 +280,12 @@ class Pass:
         records = {key: schedule.predict(key) for key in needs}
         surprised = self._is_surprised or any(needs[k] != list(records[k].needs) for k in needs)
         while True:
-            requests = self._round(_Request(finished=True, surprised=surprised, report=report()))
+            mine = _Request(finished=True, surprised=surprised, report=report(), kind=self._kind)
+            requests = self._round(mine)
             if all(request.finished for request in requests):
                 break
         self._comm.channel.promised = None
+        schedule.finished.update({request.kind for request in requests})
         if any(request.surprised for request in requests):
             by_rank = self._comm.check_ranks(self.phase, share=needs)
             for key in {key for theirs in by_rank for key in theirs}:

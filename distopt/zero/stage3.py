@@ -9,7 +9,7 @@ import bisect
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FrameType
@@ -21,8 +21,8 @@ from torch._C import DisableTorchFunctionSubclass, _autograd
 from torch._C._dynamo import eval_frame
 
 from distopt.comm.control import lock
-from distopt.comm.fingerprint import Fingerprint
-from distopt.comm.summaries import checksum
+from distopt.comm.fingerprint import Fingerprint, Topic
+from distopt.comm.summaries import checksum, device_checksum
 from distopt.zero.backward import Participant
 from distopt.zero.bucket import Bucket
 from distopt.zero.guards.edits import EDITED_WEIGHTS, StateDictCopies
@@ -46,6 +46,12 @@ _MODULE_FILE = nn.Module.state_dict.__code__.co_filename
 _NOT_ONE_GRAPH = (
     "At stage 3, hooks gather each unit's weights, and they can't be part of a graph. Leave out "
     "fullgraph=True, or compile each unit in place: `block.compile(fullgraph=True)`."
+)
+_EDITED_IN_FORWARD = Topic(
+    "their weights",
+    "A forward has changed them, and not alike on all ranks, as a layer does that initialises "
+    "itself from its first batch. Run that forward before wrapping, or on every rank with the same "
+    "batch inside `with optimizer.gathered():`. Make any other change alike on every rank.",
 )
 _push_hooks = _autograd._push_saved_tensors_default_hooks
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -76,6 +82,9 @@ class Stage3:
         self._versions: dict[Bucket, tuple[int, int]] = {}
         # Each rank has kept its own part of these edits. The ranks have yet to compare them.
         self._edits: dict[Bucket, int] = {}
+        # An edit through .data leaves no trace, so the first forwards compare checksums.
+        self._sums_at_bind: dict[Bucket, Tensor] = {}
+        self._sums: list[tuple[Bucket, Tensor]] = []
         self._copies = StateDictCopies()
         OWNERS.add(self)
 
@@ -144,14 +153,22 @@ class Stage3:
         # gathered() has evened out the ranks' edits.
         self._edits = {b: edit for b, edit in self._edits.items() if b.unit not in units}
 
-    def take_edits(self) -> tuple[Fingerprint, Exception | None]:
+    def take_edits(self, topic: Topic = EDITED_WEIGHTS) -> tuple[Fingerprint, Exception | None]:
         """What this rank has changed since the last time, and its objection to that, if any."""
+        pairs, self._sums = self._sums, []
+        if pairs:
+            values = torch.stack([pair.to(self.sharded.device) for _, pair in pairs]).tolist()
+            for (bucket, _), (before, after) in zip(pairs, values, strict=True):
+                if before != after:
+                    # A second use starts from the owners' values, which would hide the first edit.
+                    self._edits[bucket] = hash((self._edits.get(bucket, 0), after))
         edited = sorted(self._edits, key=lambda bucket: bucket.index)
         sums = {f"the checksum of {each.describe()}": self._edits.pop(each) for each in edited}
-        return {EDITED_WEIGHTS: sums}, self._copies.forget_changes()
+        return {topic: sums}, self._copies.forget_changes()
 
-    def _before_forward(self, site: Site, *_: object) -> None:
-        call = self._enter(site, FORWARD)
+    def _before_forward(self, site: Site, module: nn.Module, *_: object) -> None:
+        # Counted apart, so that evaluation doesn't use up the early passes of training.
+        call = self._enter(site, FORWARD, (site.index, module.training, torch.is_grad_enabled()))
         # Under activation checkpointing, other hooks have come on top of ours.
         top = _autograd._top_saved_tensors_default_hooks(True)
         if top is None or getattr(getattr(top[0], "__self__", None), "stage3", None) is not self:
@@ -185,18 +202,18 @@ class Stage3:
         if not self.is_paused:
             self._enter(site, LOADING)
 
-    def _enter(self, site: Site, phase: str) -> "_Call":
+    def _enter(self, site: Site, phase: str, kind: Hashable = None) -> "_Call":
         self._close_abandoned()
         is_rerun, run = in_backward(), self.schedule.streams.run
         if not self._calls and not is_rerun:
-            self._pass = Pass(self.schedule, phase, site.index)
+            self._pass = Pass(self.schedule, phase, site.index, kind=kind)
         call = _Call(site, phase)
         self._calls.append(call)
         # Buffers made in inference mode could never be saved for a backward, or written back.
         with lock, torch._C._InferenceMode(False):
             for unit in sorted(site.needs):
                 run(self._unshard_in_backward if is_rerun else self._pass.unshard, unit)
-                self._bind(unit, call.cleanup)
+                self._bind(unit, call.cleanup, watch=self._pass.is_early and not is_rerun)
         return call
 
     def _leave(self, site: Site, *_: object) -> None:
@@ -214,9 +231,10 @@ class Stage3:
 
     def _finish(self, phase: str) -> None:
         """End an outermost call, and see that the ranks have made the same edits."""
-        edits, objection = self.take_edits()
+        topic = _EDITED_IN_FORWARD if phase == FORWARD else EDITED_WEIGHTS
+        edits, objection = self.take_edits(topic)
         error = None if phase == LOADING else objection
-        if any(self._pass.finish(lambda: bool(edits[EDITED_WEIGHTS] or error))):
+        if any(self._pass.finish(lambda: bool(edits[topic] or error))):
             self.sharded.comm.check_ranks(phase, same=edits, error=error)
 
     def _unshard_in_backward(self, unit: int) -> list[Tensor]:
@@ -226,7 +244,9 @@ class Stage3:
         while self._calls and self._calls[-1].is_abandoned():
             self._calls.pop().cleanup.close()
 
-    def _bind(self, unit: int, cleanup: ExitStack, *, for_user: bool = False) -> None:
+    def _bind(
+        self, unit: int, cleanup: ExitStack, *, for_user: bool = False, watch: bool = False
+    ) -> None:
         """Point an unsharded unit's parameters at their values, until ``cleanup``."""
         schedule = self.schedule
         for bucket in () if unit in schedule.in_use else schedule.units[unit]:
@@ -240,6 +260,8 @@ class Stage3:
             else:
                 self._bound[storage] = bucket
             self._versions[bucket] = storage, bucket.version()
+            if watch and bucket.shards > 1:
+                self._sums_at_bind[bucket] = _checksum(full)
         schedule.in_use[unit] += 1
         cleanup.callback(schedule.streams.run, self._release, unit, for_user)
 
@@ -253,8 +275,12 @@ class Stage3:
             try:
                 for bucket in buckets:
                     replaced, version = bucket.reclaim_replaced(), self._versions[bucket][1]
+                    before = self._sums_at_bind.pop(bucket, None)
                     if is_edited := bool(replaced) or bucket.version() != version:
                         self._edits[bucket] = checksum(bucket.wait_weights())
+                    elif before is not None:
+                        after = _checksum(bucket.wait_weights())
+                        self._sums.append((bucket, torch.stack([before, after])))
                     # Always, because an edit through .data leaves no trace.
                     bucket.keep_edits(undoable=is_edited or for_user)
             finally:
@@ -373,6 +399,12 @@ def _push_users_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Ten
     """Stands in for torch's function. Only the top hooks run, so those inside a unit hide ours."""
     is_inside = any(stage3.schedule.in_use for stage3 in OWNERS)
     _push_hooks(pack, partial(unpack_whole, unpack) if is_inside else unpack)
+
+
+def _checksum(full: Tensor) -> Tensor:
+    """In pieces, since a checksum's temporaries can be three times the size of its input."""
+    sums = [device_checksum(piece) for piece in full.split(max(len(full) // 64 * 8 + 8, 2048))]
+    return sums[0] if len(sums) == 1 else device_checksum(torch.stack(sums))
 
 
 def _is_plain_view(tensor: Tensor, bucket: Bucket) -> bool:

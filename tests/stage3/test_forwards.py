@@ -1,6 +1,7 @@
 """Forwards that take unusual ways: the right values, or an error on every rank."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 import distopt
+from distopt.zero import stage3
 from tests import transports
 from tests.ranks import Cases
 from tests.stage3.support import (
@@ -21,7 +23,7 @@ from tests.stage3.support import (
     train,
     whole,
 )
-from tests.zero.support import WIDTH, Block, assert_close, batch, both, compare
+from tests.zero.support import WIDTH, Block, assert_close, assert_same, batch, both, compare
 
 pytestmark = pytest.mark.slow
 
@@ -341,6 +343,62 @@ def test_a_forward_that_edits_its_weights_by_its_data_raises():
     zero, _ = both(lambda: nn.Embedding(4, 3, max_norm=0.1), stage=3)
     with pytest.raises(RuntimeError, match=DIFFERENT_WEIGHTS):
         zero.model(torch.tensor([distopt.rank()], device=distopt.device()))
+
+
+class ActNorm(Block):
+    """Initialises itself from the first batch that it sees in training mode."""
+
+    is_initialised = False
+
+    def forward(self, x):
+        if self.training and not self.is_initialised:
+            self.is_initialised = True
+            self.norm.bias.data.copy_(-x.mean(0))
+        return super().forward(x)
+
+
+@case(first=["training", "evaluation", "no_grad", "the unit alone"])
+def test_a_layer_that_initialises_itself_from_each_ranks_batch_raises(first):
+    zero, _ = both(lambda: Chain(ActNorm), stage=3)
+    for _ in range(3 * (first == "evaluation")):
+        zero.model.eval()(rows(0, 0))
+    model = zero.model.train().blocks[1] if first == "the unit alone" else zero.model.train()
+    with (
+        pytest.raises(RuntimeError, match="differ in their weights.*blocks.*before wrapping"),
+        torch.set_grad_enabled(first != "no_grad"),
+    ):
+        model(rows(0, distopt.rank()))
+
+
+@case(where=["before wrapping", "gathered", "wrapped"])
+def test_the_fixes_for_a_layer_that_initialises_itself(where):
+    zero, plain = both(lambda: Chain(ActNorm), stage=3)
+    plain.model(rows(9, 0))
+    if where == "before wrapping":
+        zero.optimizer.unwrap()(rows(9, distopt.rank()))
+        zero.optimizer = distopt.ZeroOptimizer(zero.model, zero.inner, stage=3)
+    else:
+        # The ranks must agree to compare, though only one of them is in an early pass.
+        for _ in range(2 * (where == "wrapped")):
+            zero.model(rows(9, 0), lambda model, x: model.first(x))
+        with gathered(zero if where == "gathered" else plain):
+            with torch.set_grad_enabled(distopt.rank() == 0):
+                zero.model(rows(9, 0))
+    train(zero)
+    train(plain)
+    assert_same(zero, plain)
+
+
+@case()
+def test_only_the_first_forwards_of_each_kind_take_checksums():
+    zero, _ = both(Chain, stage=3)
+    taken = []
+    with mock.patch.object(stage3, "device_checksum", wraps=stage3.device_checksum) as spy:
+        for training in [False] * 3 + [True] * 3 + [False]:
+            spy.reset_mock()
+            zero.model.train(training)(rows(0, distopt.rank()))
+            taken.append(spy.called)
+    assert taken == [True, True, False] * 2 + [False]
 
 
 @dataclasses.dataclass
