@@ -2,17 +2,21 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from distopt.comm import world
 from distopt.zero.bucket import Bucket
 from distopt.zero.guards import checks
+from distopt.zero.guards.sharded_param import ShardedParameter, reads_no_values
 from distopt.zero.model import ShardedModel
-from distopt.zero.params import ParamInfo, dense_strides
+from distopt.zero.params import dense_strides
 from distopt.zero.stage3 import Stage3
 
 Init = Callable[[nn.Module], object]
@@ -39,13 +43,12 @@ def load_values(
     any_meta = any(comm.check_ranks(_PHASE, share=bool(meta_tensors(model))))
     if init is not None and not any_meta:
         warnings.warn("init is not used: nothing is on the meta device.", stacklevel=4)
-    filler = Filler(
-        model, sharded.infos, init, device or world.device(), needs_values=comm.rank == 0
-    )
+    filler = Filler(model, sharded, stage3, init, device or world.device())
     for unit in filler.units():
+        is_last = unit == filler.units()[-1]
         if any_meta:
             try:
-                with comm.checking(_PHASE):
+                with comm.checking(_PHASE), filler.access.serving(is_last):
                     filler.fill(unit)
             except Exception:
                 filler.undo()
@@ -55,8 +58,7 @@ def load_values(
         for bucket in by_unit[unit]:
             trainable = bucket.infos[0].param.requires_grad
             bucket.load(from_rank_0=True, replicated=stage3 is None, trainable=trainable)
-            if stage3 is not None:
-                stage3.unbind(bucket)
+            filler.access.reshard(bucket, is_last)
             sharded.trim_heap(bucket)
 
     for info in sharded.infos:
@@ -86,58 +88,68 @@ def meta_tensors(model: nn.Module) -> list[str]:
 
 
 class Filler:
-    """Gives memory to meta tensors, and calls ``init`` on the modules that hold them.
+    """Gives memory to meta tensors, and calls ``init`` on the modules with any in or below them.
 
-    Modules come in the order of ``model.apply``, so that one seed gives the same weights.
-
-    Args:
-        needs_values: False on ranks other than 0, which only need room for rank 0's values.
+    The calls are those of ``model.apply``, so that one seed gives the same weights.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        infos: Sequence[ParamInfo],
+        sharded: ShardedModel,
+        stage3: Stage3 | None,
         init: Init | None,
         device: torch.device,
-        *,
-        needs_values: bool,
     ) -> None:
-        self._init, self._device, self._needs_values = init, device, needs_values
+        # The other ranks only need room for rank 0's values.
+        self._init, self._device, self._needs_values = init, device, sharded.comm.rank == 0
         self._names = {module: name for name, module in model.named_modules()}
         self._on_meta = {m for m in self._names if any(t.is_meta for t in _own(m).values())}
+        self._real = {below for m in self._names if _is_real(m) for below in m.modules()}
         self._unchecked: list[tuple[nn.Module, str]] = []
-        self._modules = list(dict.fromkeys(_children_first(model)))
-        self._infos = {id(info.param): info for info in infos}
+        self._modules = list(_children_first(model))
+        self._infos = {id(info.param): info for info in sharded.infos}
+        fillable = [tensor for module in self._on_meta for tensor in _own(module).values()]
+        self.access = _Access(model, sharded, stage3, fillable)
 
-        last_holder = {}
-        for position, module in enumerate(self._modules):
-            for param in module.parameters(recurse=False):
-                last_holder[self._infos[id(param)].unit] = position
-        self._last_holder = last_holder
+        # A unit's turn ends just before the next module with parameters, so that the containers
+        # around its last layer find it whole.
+        self._stops: dict[int, int] = {}
+        stop = len(self._modules)
+        for position, module in reversed(list(enumerate(self._modules))):
+            units = [self._infos[id(param)].unit for param in module.parameters(recurse=False)]
+            for unit in units:
+                self._stops.setdefault(unit, stop)
+            stop = position if units else stop
         self._done = 0
         self._undo = ExitStack()
 
     def units(self) -> list[int]:
         """The units, in the order in which to fill them."""
-        return sorted(self._last_holder, key=self._last_holder.__getitem__)
+        return sorted(self._stops, key=self._stops.__getitem__)
 
     def fill(self, unit: int) -> None:
-        """Afterwards the unit's parameters have values. After the last unit, everything has."""
-        is_last = unit == self.units()[-1]
-        stop = len(self._modules) if is_last else self._last_holder[unit] + 1
-        for module in self._modules[self._done : stop]:
-            if module in self._on_meta:
+        """Afterwards the unit's parameters have memory. After the last unit, all have values."""
+        for module in self._modules[self._done : self._stops[unit]]:
+            if module not in self._real:
                 self._fill_module(module)
-        self._done = max(self._done, stop)
+        self._done = self._stops[unit]
 
+        is_last = unit == self.units()[-1]
         waiting, self._unchecked = self._unchecked, []
         for module, name in waiting:
             info = self._infos.get(id(getattr(module, name)))
-            if is_last or (info is not None and info.unit == unit):
-                self._check_filled(module, name)
-            else:
-                self._unchecked.append((module, name))
+            is_due = is_last or (info is not None and info.unit == unit)
+            if is_due and self._is_filled(getattr(module, name)):
+                continue
+            if is_last:
+                path = f"{self._names[module]}.{name}".lstrip(".")
+                raise ValueError(
+                    f"init left {path} without values: it was on the meta device. Make init fill "
+                    f"every parameter and buffer of a {type(module).__name__}."
+                )
+            # A container may still fill it.
+            self._unchecked.append((module, name))
 
     def undo(self) -> None:
         """Put what was filled back on the meta device, so that a second try fills it again."""
@@ -151,24 +163,186 @@ class Filler:
                 _swap(tensor, twin, type(tensor))
                 self._undo.callback(_swap, tensor, twin, type(tensor))
                 self._unchecked.append((module, name))
-        parameters = [id(param) for param in module.parameters(recurse=False)]
-        if self._init is not None:
-            with torch.no_grad():
+        if self._init is None:
+            return
+        before = _parameters(module)
+        with torch.no_grad(), self.access.watching(module):
+            try:
                 self._init(module)
-        if parameters != [id(param) for param in module.parameters(recurse=False)]:
+            except Exception as error:
+                if module in self._on_meta or not self._takes_only_layers(module, error):
+                    raise
+        if changed := sorted(before ^ _parameters(module)):
+            owner = f"{self._names[module]}.{changed[0][0]}".rpartition(".")[0].lstrip(".")
             raise ValueError(
-                f"init replaced a parameter of {self._names[module] or 'the model'}, and the "
+                f"init replaced a parameter of {owner or 'the model'}, or changed its shape. The "
                 "optimizer holds the old one. Fill it in place, as `weight.copy_(values)` does."
             )
 
-    def _check_filled(self, module: nn.Module, name: str) -> None:
-        tensor = getattr(module, name)
-        if tensor.is_meta or (self._needs_values and _is_unfilled(tensor.detach())):
-            path = f"{self._names[module]}.{name}".lstrip(".")
-            raise ValueError(
-                f"init left {path} without values: it was on the meta device. Make init fill "
-                f"every parameter and buffer of a {type(module).__name__}."
+    def _takes_only_layers(self, container: nn.Module, error: Exception) -> bool:
+        """Whether ``init`` failed because it expects a module with tensors of its own."""
+        assert self._init is not None
+        if self.access.is_used:
+            return False
+        lacks = isinstance(error, AttributeError) and error.obj is container and error.name
+        if lacks and any(hasattr(layer, lacks) for layer in self._on_meta):
+            return True
+        try:
+            self._init(nn.Module())
+        except Exception:
+            warnings.warn(
+                f"init raises {type(error).__name__} for modules without tensors of their own, so "
+                "those are skipped. Make it return for a module that it has no rule for.",
+                stacklevel=7,
             )
+            return True
+        return False
+
+    def _is_filled(self, tensor: Tensor) -> bool:
+        if tensor.is_meta or not self._needs_values:
+            return not tensor.is_meta
+        self.access.unshard([tensor])
+        return not _is_unfilled(tensor.detach())
+
+
+class _Access(TorchFunctionMode):
+    """Sees every use that ``init`` makes of the model's tensors, before it happens.
+
+    A bucket that is in shards already is gathered, and rank 0's values go back into the shards once
+    another is needed. A tensor that had values from the start is replaced by a copy for the call.
+
+    Attributes:
+        is_used: Whether the running call has read or written any of the tensors.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        sharded: ShardedModel,
+        stage3: Stage3 | None,
+        fillable: Iterable[Tensor],
+    ) -> None:
+        self.is_used = False
+        self._sharded, self._comm, self._stage3 = sharded, sharded.comm, stage3
+        self._tensors = {id(each): each for each in (*model.parameters(), *model.buffers())}
+        self._real = self._tensors.keys() - map(id, fillable)
+        self._originals: dict[int, Tensor] = {}
+        # Loaded buckets whose parameters have values of their own on this rank.
+        self._whole: set[Bucket] = set()
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        used = [leaf for leaf in tree_leaves((args, kwargs)) if id(leaf) in self._tensors]
+        if used and not reads_no_values(func, args):
+            self.is_used = True
+            self.unshard(used)
+            for tensor in used:
+                if id(tensor) in self._real and id(tensor) not in self._originals:
+                    self._originals[id(tensor)], tensor.data = tensor.data, tensor.data.clone()
+        return func(*args, **(kwargs or {}))
+
+    @contextmanager
+    def watching(self, module: nn.Module) -> Iterator[None]:
+        """For one call of ``init``."""
+        self.is_used = False
+        with ExitStack() as stack:
+            for below in module.modules():
+                real = {k: each for k, each in below._buffers.items() if id(each) in self._real}
+                stack.callback(below._buffers.update, real)
+            stack.callback(self._restore, self._originals)
+            with self:
+                yield
+
+    @contextmanager
+    def serving(self, is_last: bool) -> Iterator[None]:
+        """Afterwards, serve the ranks that are still at work. Collective."""
+        returned: Collection[Bucket] = ()
+        try:
+            yield
+            returned = [bucket for bucket in self._whole if is_last or not self._is_held(bucket)]
+        except Exception:
+            self._serve(returned)
+            raise
+        self._serve(returned)
+
+    def unshard(self, tensors: Sequence[Tensor]) -> None:
+        infos, bucket_of = self._sharded.infos_of(tensors), self._sharded.bucket_of
+        if wanted := {bucket_of(i) for i in infos if isinstance(i.param, ShardedParameter)}:
+            idle = self._whole.difference(map(bucket_of, infos))
+            self._round(wanted, [bucket for bucket in idle if not self._is_held(bucket)])
+
+    def reshard(self, bucket: Bucket, is_last: bool) -> None:
+        """After the bucket's ``load``."""
+        if self._stage3 is not None and not is_last and self._is_held(bucket):
+            self._whole.add(bucket)
+        elif self._stage3 is not None:
+            self._stage3.unbind(bucket)
+
+    def _is_held(self, bucket: Bucket) -> bool:
+        """Whether ``init`` may still write through a view, or has changed a shape."""
+        params = [(info, info.param) for info in bucket.infos if id(info.param) not in self._real]
+        return any(param.shape != info.shape or _has_views(param) for info, param in params)
+
+    def _restore(self, keys: Iterable[int]) -> None:
+        for key in self._originals.keys() & keys:
+            self._tensors[key].data = self._originals.pop(key)
+
+    def _serve(self, returned: Collection[Bucket]) -> None:
+        while self._round((), returned):
+            returned = ()
+
+    def _round(self, wanted: Collection[Bucket], returned: Collection[Bucket]) -> bool:
+        """A handshake, and what any rank asked for in it. Returns if any wanted a bucket."""
+        if self._stage3 is None:
+            return False
+        buckets, mine = self._sharded.buckets, [{b.index for b in s} for s in (wanted, returned)]
+        all_wanted, all_returned = zip(*self._comm.check_ranks(_PHASE, share=mine), strict=True)
+        self._restore(id(info.param) for bucket in returned for info in bucket.infos)
+        for index in sorted(all_returned[0]):
+            self._store(buckets[index])
+        for bucket in returned:
+            self._whole.remove(bucket)
+            self._stage3.unbind(bucket)
+            self._sharded.trim_heap(bucket)
+        for index in sorted(set().union(*all_wanted)):
+            self._gather(buckets[index], keep=buckets[index] in wanted)
+        return any(all_wanted)
+
+    def _gather(self, bucket: Bucket, *, keep: bool) -> None:
+        master = bucket.read_master()
+        full, handle = bucket.all_gather(master, master.dtype, "other")
+        handle.wait()
+        if keep:
+            self._whole.add(bucket)
+            for info, view in zip(bucket.infos, bucket.views(full), strict=True):
+                info.param.__class__ = info.original_class
+                info.param.data = view.to(info.original_dtype, copy=True)
+
+    def _store(self, bucket: Bucket) -> None:
+        master = bucket.read_master()
+        full = bucket.empty(bucket.length, master.dtype).zero_()
+        if self._comm.rank == 0:
+            for info, view in zip(bucket.infos, bucket.views(full), strict=True):
+                view.copy_(info.param.detach())
+        self._comm.broadcast(full).wait()
+        for target in (master, bucket.shard):
+            target.copy_(bucket.own_part(full))
+
+
+def _has_views(tensor: Tensor) -> bool:
+    # The tensor is one user of its storage, and the Python object for the storage is another.
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2
+
+
+def _is_real(module: nn.Module) -> bool:
+    tensors = [*module.parameters(), *module.buffers()]
+    return bool(tensors) and not any(tensor.is_meta for tensor in tensors)
+
+
+def _parameters(module: nn.Module) -> set[tuple[str, int, torch.Size]]:
+    named = module.named_parameters(remove_duplicate=False)
+    return {(name, id(param), param.shape) for name, param in named}
 
 
 def _children_first(module: nn.Module) -> Iterator[nn.Module]:

@@ -395,10 +395,12 @@ class _SavedWeights:
 
 
 @torch._disable_dynamo
-def _push_users_hooks(pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]) -> None:
+def _push_users_hooks(
+    pack_hook: Callable[[Tensor], Any], unpack_hook: Callable[[Any], Tensor]
+) -> None:
     """Stands in for torch's function. Only the top hooks run, so those inside a unit hide ours."""
     is_inside = any(stage3.schedule.in_use for stage3 in OWNERS)
-    _push_hooks(pack, partial(unpack_whole, unpack) if is_inside else unpack)
+    _push_hooks(pack_hook, partial(unpack_whole, unpack_hook) if is_inside else unpack_hook)
 
 
 def _checksum(full: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """``device=`` and ``init=``: models that are never whole on the device."""
 
+import contextlib
 import copy
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ import torch
 from torch import nn
 
 import distopt
-from tests.stage3.support import LiveBytes, Stack, assert_equal, case
+from tests.stage3.support import LiveBytes, Stack, assert_equal, case, whole
 from tests.zero.support import SMALL_BUCKETS, STAGES, Net, Side, assert_same, sgd
 
 pytestmark = pytest.mark.slow
@@ -130,7 +132,13 @@ def test_masters_get_all_the_bits_that_init_wrote(stage):
         assert_equal(optimizer.unwrap().state_dict(), Stack().state_dict())
 
 
-@case(source=["meta", "the CPU", "rank 0"])
+def again_from_the_root(module):
+    init(module)
+    for param in module.parameters() if isinstance(module, Stack) else ():
+        param.data.mul_(2)
+
+
+@case(source=["meta", "meta and the root", "the CPU", "rank 0"])
 def test_the_whole_model_is_never_allocated(source):
     is_real = source == "the CPU" or (source == "rank 0" and distopt.rank() == 0)
     with torch.device("cpu" if is_real else "meta"):
@@ -141,12 +149,160 @@ def test_the_whole_model_is_never_allocated(source):
             None,
             stage=3,
             device=distopt.device(),
-            init=init if source == "meta" else None,
+            init={"meta": init, "meta and the root": again_from_the_root}.get(source),
         )
     # Beside the shards: a unit as init filled it, its bucket, and the buckets that gloo's two
     # threads may not have let go of yet.
     shards = Stack.DEPTH / 2
     assert shards < live.peak / Stack.LAYER_BYTES < shards + 4.1 < Stack.DEPTH
+
+
+class Deep(nn.Module):
+    """With a layer that ``apply`` meets twice, and modules that have no tensors."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, shared = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.BatchNorm1d(8))
+            for _ in range(3)
+        )
+        self.blocks[0].append(shared)
+        self.blocks[2].append(shared)
+        self.transformer = nn.Transformer(8, 2, 2, 2, 8, batch_first=True)
+
+
+def reset(module):
+    for name in ("reset_parameters", "_reset_parameters"):
+        getattr(module, name, lambda: None)()
+
+
+def scaling(module):
+    reset(module)
+    if isinstance(module, Deep):
+        for name, param in module.named_parameters():
+            if name.endswith("2.weight"):
+                param.data.mul_(0.3)
+                param[0] = torch.randn(())
+
+
+def across_units(module):
+    reset(module)
+    if isinstance(module, nn.ModuleList) and len(module) == 3:
+        views = [block[0].weight.data.T for block in module]
+        module[0][2].weight.copy_(module[1][0].weight + module[2][2].weight)
+        module[1][0].bias.data = module[0][0].bias.flip(0)
+        for view in views:
+            view[1].normal_()
+
+
+def only_the_root(module):
+    if isinstance(module, Deep):
+        for child in module.children():
+            child.apply(reset)
+
+
+def keeping_views(module):
+    reset(module)
+    if isinstance(module, nn.Linear):
+        module.view = module.weight.data
+    for layer in module.modules() if isinstance(module, Deep) else ():
+        if isinstance(layer, nn.Linear):
+            layer.view.add_(1)
+
+
+INITS = {f.__name__: f for f in (scaling, across_units, only_the_root, keeping_views)}
+OPTIONS = {
+    "stage 1": {"stage": 1},
+    "stage 3": {"stage": 3, "bucket_mb": SMALL_BUCKETS},
+    "offloaded masters": {"stage": 3, "dtype": torch.bfloat16, "offload": True},
+}
+
+
+def deep_on_meta():
+    with torch.device("meta"):
+        return Deep()
+
+
+def applied(function):
+    model = Deep().to(distopt.device())
+    torch.manual_seed(3)
+    with torch.no_grad():
+        return model.apply(function)
+
+
+def filled(model, function, **options):
+    torch.manual_seed(3)
+    optimizer = distopt.ZeroOptimizer(model, sgd(model), init=function, **options)
+    assert options["stage"] < 3 or whole(model) == set()
+    return optimizer.unwrap()
+
+
+@contextlib.contextmanager
+def any_batch_norm():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*[Bb]atch ?[Nn]orm")
+        yield
+
+
+@case(function=INITS, options=OPTIONS)
+def test_init_gives_what_apply_gives(function, options):
+    expected, after = applied(INITS[function]).state_dict(), torch.rand(1)
+    with any_batch_norm():
+        assert_equal(
+            filled(deep_on_meta(), INITS[function], **OPTIONS[options]).state_dict(), expected
+        )
+    assert torch.rand(1) == after
+
+
+@case(without_init=["rank 1", "a real rank 0"])
+def test_ranks_need_not_run_init_alike(without_init):
+    plain, model, function = applied(scaling), deep_on_meta(), scaling
+    if (without_init, distopt.rank()) == ("rank 1", 1):
+        function = None
+    elif (without_init, distopt.rank()) == ("a real rank 0", 0):
+        model = copy.deepcopy(plain)
+    with any_batch_norm():
+        assert_equal(filled(model, function, stage=3).state_dict(), plain.state_dict())
+
+
+@case(stage=[1, 3])
+def test_a_container_leaves_real_modules_as_they_are(stage):
+    def function(module):
+        only_the_root(module)
+        if isinstance(module, Deep):
+            module.blocks[0][3].running_var = torch.zeros(8)
+
+    model, real = deep_on_meta(), Deep().blocks.to(distopt.device())
+    real[0][3].running_mean.fill_(2)
+    model.blocks[0], model.blocks[1][2] = real[0], real[1][2]
+    expected = applied(function).state_dict()
+    expected |= {k: t.clone() for k, t in model.state_dict().items() if not t.is_meta}
+    with any_batch_norm():
+        assert_equal(filled(model, function, stage=stage).state_dict(), expected)
+
+
+def by_weight(module):
+    nn.init.normal_(module.weight)
+    nn.init.normal_(module.bias)
+
+
+def by_type(module):
+    {nn.Linear: by_weight}[type(module)](module)
+
+
+@case(function=["reset_parameters", "by_weight", "by_type"])
+def test_an_init_may_expect_only_layers(function):
+    function = {"by_weight": by_weight, "by_type": by_type}.get(
+        function, lambda m: m.reset_parameters()
+    )
+    plain, model = Stack().to(distopt.device(), torch.float64), on_meta(Stack)
+    torch.manual_seed(3)
+    for layer in plain.layers:
+        function(layer)
+    warns = pytest.warns(UserWarning, match="KeyError for modules without tensors")
+    with warns if function is by_type else contextlib.nullcontext():
+        assert_equal(filled(model, function, stage=3).state_dict(), plain.state_dict())
 
 
 def skipping(name):
@@ -171,7 +327,29 @@ def failing_on_rank_1(module):
         raise OSError("no such file")
 
 
+def in_a_container(rule):
+    def function(module):
+        init(module)
+        if isinstance(module, nn.ModuleList) and distopt.rank() == 0:
+            rule(module)
+
+    return function
+
+
 WRONG = {
+    "a typo": (in_a_container(lambda blocks: blocks.frist), "no attribute 'frist'"),
+    "halfway": (
+        in_a_container(lambda blocks: (blocks[0].up.bias.zero_(), blocks.weight)),
+        "no attribute 'weight'",
+    ),
+    "replacing below": (
+        in_a_container(lambda blocks: replacing(blocks[0].up)),
+        "init replaced a parameter of blocks.0.up",
+    ),
+    "resizing": (
+        in_a_container(lambda blocks: [setattr(b.up.bias, "data", b.up.bias[:2]) for b in blocks]),
+        "blocks.0.up, or changed its shape",
+    ),
     "none": (None, "embedding.weight is on the meta device.*Pass init="),
     "no function": ("xavier", "Pass a function that fills one module"),
     "no bias": (skipping("bias"), "init left .*bias without values"),
@@ -186,7 +364,9 @@ WRONG = {
 def test_a_wrong_init_raises_on_every_rank_and_a_right_one_then_works(stage, wrong):
     function, message = WRONG[wrong]
     plain, model = filled_plainly(), on_meta()
-    with pytest.raises((ValueError, TypeError, OSError, RuntimeError), match=message) as caught:
+    with pytest.raises(
+        (AttributeError, ValueError, TypeError, OSError, RuntimeError), match=message
+    ) as caught:
         distopt.ZeroOptimizer(model, sgd(model), stage=stage, init=function)
     # A notebook keeps the traceback, and so all that the failed call had built.
     assert caught.tb is not None

@@ -381,9 +381,9 @@ def test_the_fixes_for_a_layer_that_initialises_itself(where):
         # The ranks must agree to compare, though only one of them is in an early pass.
         for _ in range(2 * (where == "wrapped")):
             zero.model(rows(9, 0), lambda model, x: model.first(x))
-        with gathered(zero if where == "gathered" else plain):
-            with torch.set_grad_enabled(distopt.rank() == 0):
-                zero.model(rows(9, 0))
+        side = zero if where == "gathered" else plain
+        with gathered(side), torch.set_grad_enabled(distopt.rank() == 0):
+            zero.model(rows(9, 0))
     train(zero)
     train(plain)
     assert_same(zero, plain)

@@ -202,3 +202,32 @@ def test_safetensors_saves_and_loads_a_tied_model(stage):
             for model in (gpt2().double(), zero.model):
                 load_model(model, f"{folder}/{file}")
                 assert_close(model.state_dict(), plain.model.state_dict())
+
+
+ARCHITECTURES = {
+    "gpt2": {"n_embd": 8, "n_layer": 3, "n_head": 2},
+    "t5": {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 2, "num_heads": 2},
+    **dict.fromkeys(
+        ["llama", "bert", "mixtral", "mamba"],
+        {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 2}
+        | {"num_attention_heads": 2, "num_key_value_heads": 2},
+    ),
+}
+
+
+@case(name=ARCHITECTURES)
+def test_init_gives_the_models_own_initialisation(name):
+    from transformers import AutoConfig, AutoModel
+
+    config = AutoConfig.for_model(
+        name, vocab_size=VOCABULARY, **SPECIAL_TOKENS, **ARCHITECTURES[name]
+    )
+    plain = AutoModel.from_config(config).to(distopt.device())
+    with torch.device("meta"):
+        model = AutoModel.from_config(config)
+    torch.manual_seed(3)
+    plain.apply(plain._init_weights)
+    torch.manual_seed(3 + distopt.rank())
+    distopt.ZeroOptimizer(model, adamw(model), stage=3, init=model._init_weights)
+    assert_equal(model.state_dict(), plain.state_dict())
+    assert_equal(dict(model.named_buffers()), dict(plain.named_buffers()))
