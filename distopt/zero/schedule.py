@@ -41,6 +41,7 @@ ALL_GATHER, REDUCE = range(2)
 # Complete buckets that may queue behind an incomplete one before that is reduced as it is.
 _PATIENCE = 2
 _ORDERS_REMEMBERED = 64
+# The forwards of each kind in which stage 3 looks for edits through `.data`.
 _EARLY_PASSES = 2
 
 

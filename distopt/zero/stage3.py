@@ -21,7 +21,7 @@ from torch._C import DisableTorchFunctionSubclass, _autograd
 from torch._C._dynamo import eval_frame
 
 from distopt.comm.control import lock
-from distopt.comm.fingerprint import Fingerprint, Topic
+from distopt.comm.fingerprint import Topic
 from distopt.comm.summaries import checksum, device_checksum
 from distopt.zero.backward import Participant
 from distopt.zero.bucket import Bucket
@@ -153,18 +153,26 @@ class Stage3:
         # gathered() has evened out the ranks' edits.
         self._edits = {b: edit for b, edit in self._edits.items() if b.unit not in units}
 
-    def take_edits(self, topic: Topic = EDITED_WEIGHTS) -> tuple[Fingerprint, Exception | None]:
+    def take_edits(self) -> tuple[dict[Topic, dict[str, int]], Exception | None]:
         """What this rank has changed since the last time, and its objection to that, if any."""
-        pairs, self._sums = self._sums, []
-        if pairs:
-            values = torch.stack([pair.to(self.sharded.device) for _, pair in pairs]).tolist()
-            for (bucket, _), (before, after) in zip(pairs, values, strict=True):
-                if before != after:
-                    # A second use starts from the owners' values, which would hide the first edit.
-                    self._edits[bucket] = hash((self._edits.get(bucket, 0), after))
+        self._read_sums()
         edited = sorted(self._edits, key=lambda bucket: bucket.index)
-        sums = {f"the checksum of {each.describe()}": self._edits.pop(each) for each in edited}
-        return {topic: sums}, self._copies.forget_changes()
+        sums = {_label(each): self._edits.pop(each) for each in edited}
+        return {EDITED_WEIGHTS: sums}, self._copies.forget_changes()
+
+    def _read_sums(self) -> dict[str, int]:
+        """Note the edits that they show, with one wait. Returns each bucket's last checksum."""
+        pairs, self._sums, last = self._sums, [], {}
+        values = (
+            torch.stack([p.to(self.sharded.device) for _, p in pairs]).tolist() if pairs else []
+        )
+        for (bucket, _), (before, after) in zip(pairs, values, strict=True):
+            last[_label(bucket)] = after
+            if before != after:
+                # A second use starts from the owners' values, which would hide the first edit.
+                earlier = self._edits.get(bucket)
+                self._edits[bucket] = after if earlier is None else hash((earlier, after))
+        return last
 
     def _before_forward(self, site: Site, module: nn.Module, *_: object) -> None:
         # Counted apart, so that evaluation doesn't use up the early passes of training.
@@ -231,11 +239,15 @@ class Stage3:
 
     def _finish(self, phase: str) -> None:
         """End an outermost call, and see that the ranks have made the same edits."""
-        topic = _EDITED_IN_FORWARD if phase == FORWARD else EDITED_WEIGHTS
-        edits, objection = self.take_edits(topic)
-        error = None if phase == LOADING else objection
-        if any(self._pass.finish(lambda: bool(edits[topic] or error))):
-            self.sharded.comm.check_ranks(phase, same=edits, error=error)
+        last = self._read_sums()
+        edits, objection = self.take_edits()
+        mine, error = edits[EDITED_WEIGHTS], None if phase == LOADING else objection
+        reports = self._pass.finish(lambda: (list(mine), error is not None))
+        if any(labels or objects for labels, objects in reports):
+            # A rank that came to a unit later may have found the edit made already.
+            sums = {k: mine.get(k, last.get(k)) for labels, _ in reports for k in labels}
+            topic = _EDITED_IN_FORWARD if phase == FORWARD else EDITED_WEIGHTS
+            self.sharded.comm.check_ranks(phase, same={topic: sums}, error=error)
 
     def _unshard_in_backward(self, unit: int) -> list[Tensor]:
         return (self.gradient_hooks() or self._without_optimizer).take_turn().unshard(unit)
@@ -401,6 +413,10 @@ def _push_users_hooks(
     """Stands in for torch's function. Only the top hooks run, so those inside a unit hide ours."""
     is_inside = any(stage3.schedule.in_use for stage3 in OWNERS)
     _push_hooks(pack_hook, partial(unpack_whole, unpack_hook) if is_inside else unpack_hook)
+
+
+def _label(bucket: Bucket) -> str:
+    return f"the checksum of {bucket.describe()}"
 
 
 def _checksum(full: Tensor) -> Tensor:

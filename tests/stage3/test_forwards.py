@@ -390,6 +390,28 @@ def test_the_fixes_for_a_layer_that_initialises_itself(where):
 
 
 @case()
+def test_ranks_that_make_one_edit_at_different_times_agree():
+    class Clamps(Block):
+        def forward(self, x):
+            self.up.weight.data[0].clamp_(-0.01, 0.01)
+            return super().forward(x)
+
+    def loss(model, rank):
+        def body(model, x):
+            for block in model.blocks[:: -1 if rank else 1]:
+                x = block(x)
+            return x
+
+        return model(rows(0, rank), body)
+
+    @torch.no_grad()
+    def loop(side):
+        return loss(side.model, distopt.rank())
+
+    compare(loop, lambda: Chain(Clamps), stage=3)
+
+
+@case()
 def test_only_the_first_forwards_of_each_kind_take_checksums():
     zero, _ = both(Chain, stage=3)
     taken = []

@@ -53,7 +53,8 @@ _CONVERSIONS = {"to", "type_as", "cpu", "cuda", "double", "float", "half", "bflo
 _IN_PLACE = re.compile(r".*[^_]_|__set.*|__i(?!ter|nt|ndex|nvert).*")
 # Assigning `.data` copies every dispatch key but Python's. Only torch's own tests use this one.
 _KEY_NAME = "TESTING_ONLY_GenericWrapper"
-_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse(_KEY_NAME))
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
+_KEYS = torch._C.DispatchKeySet(_KEY)
 
 
 class ShardedParameter(nn.Parameter):
@@ -103,15 +104,16 @@ class _Keyed(Tensor):
         return NotImplemented
 
 
+@torch.inference_mode(False)
 def placeholder(info: ParamInfo) -> Tensor:
     """The ``.data`` of a sharded parameter. It has one real element, so no read can crash."""
     has_nan = info.dtype.is_floating_point or info.dtype.is_complex
     element = torch.full((), torch.nan if has_nan else 0, dtype=info.dtype, device=info.device)
     tensor = element.new_empty(0)
     tensor.data = Tensor._make_wrapper_subclass(
-        _Keyed, (0,), dtype=info.dtype, device=element.device, _extra_dispatch_keys=_KEY
+        _Keyed, (0,), dtype=info.dtype, device=element.device, _extra_dispatch_keys=_KEYS
     )
-    with torch._C._ExcludeDispatchKeyGuard(_KEY):
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
         tensor.set_(element.untyped_storage(), 0, info.shape, [0] * len(info.shape))
     # For what takes the address and calls no operator, as DLPack does.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
@@ -157,7 +159,7 @@ class _Unshard(torch.autograd.Function):
 
 
 def _gradient_edge(param: ShardedParameter) -> Any:
-    with torch._C.DisableTorchFunctionSubclass(), torch._C._ExcludeDispatchKeyGuard(_KEY):
+    with torch._C.DisableTorchFunctionSubclass(), torch._C._ExcludeDispatchKeyGuard(_KEYS):
         return torch.autograd.graph.get_gradient_edge(param)
 
 
@@ -194,7 +196,7 @@ def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
 
 def _is_sharded(value: object) -> bool:
     return isinstance(value, ShardedParameter) or (
-        isinstance(value, Tensor) and torch._C._dispatch_keys(value) & _KEY == _KEY
+        isinstance(value, Tensor) and torch._C._dispatch_keys(value).has(_KEY)
     )
 
 
