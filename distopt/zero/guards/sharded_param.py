@@ -117,6 +117,8 @@ def placeholder(info: ParamInfo) -> Tensor:
         tensor.set_(element.untyped_storage(), 0, info.shape, [0] * len(info.shape))
     # For what takes the address and calls no operator, as DLPack does.
     torch._C._set_throw_on_mutable_data_ptr(tensor)
+    # Or code that counts the memory of all plain tensors would trip over it.
+    tensor.__class__ = ShardedParameter
     return tensor
 
 
