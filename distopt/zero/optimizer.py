@@ -56,7 +56,7 @@ class ZeroOptimizer(Wrapper):
             model's ``_no_split_modules``, or else the members of each outermost ``ModuleList``.
         device: Moves the model there. At stage 3 the device never holds all of it.
         init: For a model built on the meta device: a function that fills one module in place. It
-            is called for each module that has meta parameters or buffers of its own.
+            is called as by ``model.apply``. Modules that have values already keep them.
         bucket_mb: The size of a bucket in MiB. By default 1/8 of the model up to 13, and then
             1/32 of it, up to 32.
         process_group: The ranks that train this model. By default all.

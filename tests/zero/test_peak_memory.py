@@ -21,7 +21,9 @@ def peak_of_training(config, stage, form):
     tokens = torch.arange(8).view(1, 8)
     resident.reset_peak()
     for _ in range(3):
-        model(tokens, tokens).backward()
+        # On the CPU, stage 1 writes its whole gradients only when they accumulate.
+        for _ in range(2 if stage == 1 else 1):
+            model(tokens, tokens).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -140,6 +140,8 @@ def _format(batch: Batch) -> dict[str, Any]:
         "COPY": None if batch.copies is None else _stored_as(batch.copies[0].dtype),
         # One vector of 16 bytes for each of a warp's 32 threads. With two, Adam may spill on a T4.
         "num_warps": STEP_BLOCK * dtype.itemsize // (16 * 32),
+        # Left to itself, NVIDIA's assembler may spill a register to fit one more block.
+        **({} if torch.version.hip else {"maxnreg": 128}),
     }
 
 
