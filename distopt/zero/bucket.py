@@ -291,6 +291,15 @@ class Bucket:
         #: The same elements, in as few tensors as the padding between them allows.
         self.grad_runs = [self.grad[run] for run in join_adjacent(self.places.values())]
 
+    def move_grads(self) -> None:
+        """Go on in new memory, so that the user's views of the old keep their values."""
+        whole, grad = self._whole, self.grad
+        self.allocate_grads()
+        if self._whole is not None and whole is not None and self.in_place:
+            self._whole.copy_(whole)
+        else:
+            self.grad.copy_(grad)
+
     def drop_grads(self) -> None:
         self.grad, self.grads, self.grad_runs = self.empty(0), {}, []
         self.has_unreduced = False

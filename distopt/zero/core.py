@@ -272,9 +272,10 @@ class ZeroCore(Core):
             self._members,
             [len(group["params"]) for each in self.optimizers for group in each.param_groups],
             [len(stepper.placed) for _, stepper in self.wrapped],
-            # The masters are new tensors after they have moved.
+            # The masters and the gradients are new tensors after they have moved.
             [id(bucket.master) for bucket in self.sharded.buckets],
             [bucket.shard.data_ptr() for bucket in self.sharded.buckets],
+            [bucket.grad.data_ptr() for bucket in self.sharded.buckets],
         )
         if self._update is None or self._update[0] != basis:
             mark_changed([info.param for info in self.gradients.live if info.in_optimizer])

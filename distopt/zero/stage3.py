@@ -153,12 +153,12 @@ class Stage3:
         # gathered() has evened out the ranks' edits.
         self._edits = {b: edit for b, edit in self._edits.items() if b.unit not in units}
 
-    def take_edits(self) -> tuple[dict[Topic, dict[str, int]], Exception | None]:
+    def take_edits(self, phase: str | None = None) -> tuple[dict[Topic, dict[str, int]], Exception | None]:
         """What this rank has changed since the last time, and its objection to that, if any."""
         self._read_sums()
         edited = sorted(self._edits, key=lambda bucket: bucket.index)
         sums = {_label(each): self._edits.pop(each) for each in edited}
-        return {EDITED_WEIGHTS: sums}, self._copies.forget_changes()
+        return {EDITED_WEIGHTS: sums}, self._copies.forget_changes(is_loading=phase == LOADING)
 
     def _read_sums(self) -> dict[str, int]:
         """Note the edits that they show, with one wait. Returns each bucket's last checksum."""
@@ -240,7 +240,7 @@ class Stage3:
     def _finish(self, phase: str) -> None:
         """End an outermost call, and see that the ranks have made the same edits."""
         last = self._read_sums()
-        edits, objection = self.take_edits()
+        edits, objection = self.take_edits(phase)
         mine, error = edits[EDITED_WEIGHTS], None if phase == LOADING else objection
         reports = self._pass.finish(lambda: (list(mine), error is not None))
         if any(labels or objects for labels, objects in reports):

@@ -202,6 +202,11 @@ def drop_the_wrapper_with_gradients_pending(side, step):
     wrap_again(side, side.inner, step)
 
 
+@habit("after", refusal="p.grad only stands for it")
+def keep_a_view_of_a_gradient(side, step):
+    side.results.append(side.model.head.bias.grad.view(-1))
+
+
 @habit("after")
 def clip(side, step):
     side.results.append(nn.utils.clip_grad_norm_(used(side.model), 0.3))
@@ -272,7 +277,7 @@ def outcome_of(habits_by_step, optimizer, **options):
 def test_one_habit(name, stage):
     optimizer = OPTIMIZERS[2 if "eval" in name else 0]
     error = outcome_of([[], [HABITS[name]]], optimizer, stage=stage)
-    is_whole = name == "prune_the_state" and stage == 0
+    is_whole = name in ("prune_the_state", "keep_a_view_of_a_gradient") and stage == 0
     assert error == (None if is_whole else HABITS[name].refusal)
 
 

@@ -137,3 +137,20 @@ def test_what_a_model_keeps_in_fp32_stays_so(stage, dtype):
     kept = {name for name, param in model.named_parameters() if param.dtype == torch.float32}
     assert kept == {"inner.gate.weight", *["inner.out.weight"] * (dtype == torch.float16)}
     assert estimate.weights == optimizer.memory().weights
+
+
+@case(keep=[False, True])
+def test_an_edit_of_a_stage_3_state_dict_through_data_raises_unless_it_is_loaded(keep):
+    zero, plain = both(stage=3)
+    state = zero.model.state_dict() if keep else None
+    (state or zero.model.state_dict())["head.bias"].data.add_(1)
+    with pytest.raises(RuntimeError, match="head.bias was changed in place"):
+        zero.loss(0)
+    for side in (zero, plain):
+        state = side.model.state_dict()
+        side.loss(0)
+        state["head.bias"].data.add_(1)
+        side.model.load_state_dict(state)
+        del state
+        side.train()
+    assert_same(zero, plain)

@@ -166,12 +166,54 @@ class DriftWatch:
         return [*whole, *filter(can_be_summed, loose)]
 
 
-class _Witness(NamedTuple):
-    """``alias`` shares the copy's version counter, but not its memory."""
+class _Witness:
+    """Sees changes to a copy: by its version, and through ``.data`` by its sum.
 
-    name: str
-    copy: "weakref.ref[Tensor]"
-    alias: Tensor
+    The sum is taken again at the model's next call, at a load, and when the last view is dropped.
+    """
+
+    def __init__(self, name: str, values: Tensor) -> None:
+        self.name, self.age, self.is_changed = name, 0, False
+        self._memory: Tensor | None = values.to(HOST, copy=True)
+        self._sum = self._summed()
+
+    def hand_out(self) -> Tensor:
+        """The copy has a storage object of its own, which ends before the memory does."""
+        memory = self._memory
+        assert memory is not None
+        storage = memory.untyped_storage()[:]
+        copy = memory.new_empty(0).set_(storage, 0, memory.shape, memory.stride())
+        weakref.finalize(storage, self._let_go).atexit = False
+        # It shares the copy's version counter, but not its memory.
+        self._alias = copy.detach()
+        self._alias.data = copy.new_empty(0)
+        self._version = self._version_now()
+        return copy
+
+    def is_in_use(self) -> bool:
+        return self._memory is not None
+
+    def take_change(self, *, by_sum: bool) -> bool:
+        before, self._version = self._version, self._version_now()
+        if by_sum or before != self._version:
+            self._compare()
+        is_changed, self.is_changed = self.is_changed, False
+        return is_changed or before != self._version
+
+    def _version_now(self) -> int:
+        return 0 if self._alias.is_inference() else self._alias._version
+
+    def _summed(self) -> list[int]:
+        return [] if self._memory is None else list(map(int, quick_sums([self._memory])))
+
+    def _compare(self) -> None:
+        if self._memory is not None:
+            before, self._sum = self._sum, self._summed()
+            self.is_changed |= before != self._sum
+
+    def _let_go(self) -> None:
+        self._compare()
+        self._memory = None
 
 
 class StateDictCopies:
@@ -189,19 +231,20 @@ class StateDictCopies:
         """On the CPU, so that the device holds one unit at a time. Tied weights stay tied."""
         copy = self._of_this_call.get(info)
         if copy is None:
-            copy = self._of_this_call[info] = values.to(HOST, copy=True)
-            if not copy.is_inference():
-                alias = copy.detach()
-                alias.data = copy.new_empty(0)
-                self._witnesses.append(_Witness(info.name, weakref.ref(copy), alias))
+            self._witnesses.append(_Witness(info.name, values))
+            copy = self._of_this_call[info] = self._witnesses[-1].hand_out()
         return copy
 
-    def forget_changes(self) -> Exception | None:
+    def forget_changes(self, *, is_loading: bool) -> Exception | None:
         """Returns the objection to those that were made since the last time, if any."""
-        changed = [each.name for each in self._witnesses if each.alias._version]
-        self._witnesses = [
-            each for each in self._witnesses if not each.alias._version and each.copy() is not None
-        ]
+        changed, witnesses, self._witnesses = [], self._witnesses, []
+        for each in witnesses:
+            if each.is_in_use():
+                self._witnesses.append(each)
+            # At age 0, this is the end of the call that made the copy.
+            if each.take_change(by_sum=is_loading or each.age == 1):
+                changed.append(each.name)
+            each.age += 1
         if not changed:
             return None
         return RuntimeError(

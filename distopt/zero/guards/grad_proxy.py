@@ -166,6 +166,7 @@ class GradProxies:
         # Whether each assigned gradient is other than zero.
         self._assigned: dict[ParamInfo, Tensor | bool] = {}
         self._objection: Exception | None = None
+        self._viewed: set[ParamInfo] = set()
         self._exposed: set[ParamInfo] = set()
         self._edits = 0
 
@@ -220,6 +221,9 @@ class GradProxies:
             self._exposed &= kept
             self._assigned = {info: any_ for info, any_ in self._assigned.items() if info in kept}
             self._assigned |= {i: grad.is_sparse or grad.any() for i, grad in assigned.items()}
+            for bucket in set(map(sharded.bucket_of, self._viewed - kept)):
+                bucket.move_grads()
+            self._viewed &= kept
             gradients.keep_only(kept)
             gradients.apply_deferred()
             for info, grad in assigned.items():
@@ -274,6 +278,7 @@ class GradProxies:
             )
         self._prepare([info])
         self._exposed.add(info)
+        self._viewed.add(info)
         return info.shaped(self.gradients.piece(info))
 
     def norms(self, infos: Sequence[ParamInfo], order: float) -> Sequence[Tensor]:
