@@ -153,7 +153,9 @@ class Stage3:
         # gathered() has evened out the ranks' edits.
         self._edits = {b: edit for b, edit in self._edits.items() if b.unit not in units}
 
-    def take_edits(self, phase: str | None = None) -> tuple[dict[Topic, dict[str, int]], Exception | None]:
+    def take_edits(
+        self, phase: str | None = None
+    ) -> tuple[dict[Topic, dict[str, int]], Exception | None]:
         """What this rank has changed since the last time, and its objection to that, if any."""
         self._read_sums()
         edited = sorted(self._edits, key=lambda bucket: bucket.index)
