@@ -8,7 +8,9 @@ from torch.optim.optimizer import ParamsT
 
 from distopt.optim.base import ShardableOptimizer, TensorGroup, rate_for
 from distopt.optim.checks import Group, check_moments
+from distopt.optim.kernels.formats import first_dither
 from distopt.optim.kernels.interface import AdamRule, Batch
+from distopt.optim.state_bits import bits_option
 
 
 class Adam(ShardableOptimizer):
@@ -33,6 +35,7 @@ class Adam(ShardableOptimizer):
         differentiable: Refused if true.
         fused: ``True`` steps in one pass over memory. It needs numba on the CPU, Triton on CUDA.
         decoupled_weight_decay: Decay as :class:`AdamW` does.
+        state_bits: 8 keeps each element of the state in one byte, with a scale for every 32.
 
     Example:
         >>> import torch, distopt
@@ -43,6 +46,8 @@ class Adam(ShardableOptimizer):
         >>> weight.data
         tensor([0.9000, 1.1000])
     """
+
+    _state_bits = (32, 8)
 
     def __init__(
         self,
@@ -59,6 +64,7 @@ class Adam(ShardableOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
+        state_bits: int = 32,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -73,7 +79,7 @@ class Adam(ShardableOptimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | bits_option(state_bits))
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
@@ -95,6 +101,7 @@ class Adam(ShardableOptimizer):
                 decoupled=bool(group["decoupled_weight_decay"]),
                 amsgrad=bool(group["amsgrad"]),
                 maximize=bool(group["maximize"]),
+                dither=first_dither(tensors.step_count or 0),
             )
             tensors.kernels.adam(batch, rule)
 
@@ -126,6 +133,7 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_bits: int = 32,
     ) -> None:
         super().__init__(
             params,
@@ -140,6 +148,7 @@ class AdamW(Adam):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
+            state_bits=state_bits,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """What the optimizers refuse. Every check runs before a step changes anything."""
 
+import copy
 from collections.abc import Sequence
 from operator import attrgetter, eq
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt.optim.kernels.formats import count_groups
 from distopt.optim.kernels.fused import FUSED_DTYPES
 
 Group = dict[str, Any]
@@ -23,6 +25,13 @@ def check_path(name: str, group: Group) -> None:
             )
     if group["fused"] and group["foreach"]:
         raise ValueError("fused=True and foreach=True name two different paths. Pass only one.")
+
+
+def check_state_bits(name: str, group: Group, allowed: Sequence[int]) -> None:
+    if (bits := group.get("state_bits", 32)) not in allowed or type(bits) is not int:
+        raise ValueError(
+            f"state_bits is {bits!r}. distopt.{name} takes {' or '.join(map(str, allowed))}."
+        )
 
 
 def check_number(name: str, value: float | Tensor, *, below: float | None = None) -> None:
@@ -73,6 +82,12 @@ class Shapes:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self._shapes = list(map(_SHAPE, weights))
         self._device = weights[0].device
+
+    def of_groups(self) -> "Shapes":
+        """For the scales of an 8-bit state."""
+        scales = copy.copy(self)
+        scales._shapes = [(count_groups(shape.numel()),) for shape in self._shapes]
+        return scales
 
     def check(self, what: str, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
         if (

@@ -39,8 +39,9 @@ class FusedAdam(Adam):
         *,
         foreach: bool | None = None,
         fused: bool | None = None,
+        state_bits: int = 32,
     ) -> None:
-        path: dict[str, Any] = {"foreach": foreach, "fused": fused}
+        path: dict[str, Any] = {"foreach": foreach, "fused": fused, "state_bits": state_bits}
         super().__init__(
             params,
             lr,
@@ -88,11 +89,15 @@ class DeepSpeedCPUAdam(FusedAdam):
         *,
         foreach: bool | None = None,
         fused: bool | None = None,
+        state_bits: int = 32,
     ) -> None:
         if not fp32_optimizer_states:
-            raise ValueError("The optimizer's state is kept in fp32. Remove fp32_optimizer_states.")
+            raise ValueError(
+                "The state is kept in fp32, or with state_bits=8 in 8 bits. Remove "
+                "fp32_optimizer_states."
+            )
         terms = (lr, bias_correction, betas, eps, adamw_mode, weight_decay, amsgrad)
-        super().__init__(model_params, *terms, foreach=foreach, fused=fused)
+        super().__init__(model_params, *terms, foreach=foreach, fused=fused, state_bits=state_bits)
 
 
 class FusedLamb(Lamb):

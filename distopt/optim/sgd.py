@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 from distopt.optim.base import ShardableOptimizer, State, TensorGroup, rate_for
 from distopt.optim.checks import Group, check_number
 from distopt.optim.kernels.interface import Batch, SgdRule
+from distopt.optim.state_bits import CODES, bits_of, bits_option
 
 _BUFFER = "momentum_buffer"
 
@@ -32,6 +33,7 @@ class SGD(ShardableOptimizer):
         foreach: ``False`` steps one tensor at a time. The default is foreach, on every device.
         differentiable: Refused if true.
         fused: ``True`` steps in one pass over memory. It needs numba on the CPU, Triton on CUDA.
+        state_bits: 8 keeps each element of the state in one byte, with a scale for every 32.
 
     Example:
         >>> import torch, distopt
@@ -43,6 +45,8 @@ class SGD(ShardableOptimizer):
         >>> weight.data
         tensor([0.7500, 1.5000])
     """
+
+    _state_bits = (32, 8)
 
     def __init__(
         self,
@@ -57,6 +61,7 @@ class SGD(ShardableOptimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        state_bits: int = 32,
     ) -> None:
         defaults = {
             "lr": lr,
@@ -71,27 +76,28 @@ class SGD(ShardableOptimizer):
         }
         if nesterov and (momentum <= 0 or dampening != 0):
             raise ValueError("nesterov=True needs a momentum above 0, and no dampening.")
-        super().__init__(params, defaults)
+        super().__init__(params, defaults | bits_option(state_bits))
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
         check_number("momentum", group["momentum"])
 
     def _check_sparse(self, group: Group) -> None:
-        if group["fused"] or group["weight_decay"]:
+        if group["fused"] or group["weight_decay"] or bits_of(group) == 8:
             raise RuntimeError(
-                "SGD takes sparse gradients only without fused=True and without weight decay. Put "
-                "such parameters in a group with fused=False and weight_decay=0."
+                "SGD takes sparse gradients only without fused=True and without weight decay, and "
+                "in 32 bits. Put such parameters in a group with fused=False, weight_decay=0 and "
+                "state_bits=32."
             )
 
     def _state_names(self, group: Group) -> Sequence[str]:
         return (_BUFFER,) if group["momentum"] else ()
 
     def _step_count(self, state: State) -> float | None:
-        return None if state.get(_BUFFER) is None else 1
+        return None if state.get(_BUFFER) is None and CODES[_BUFFER] not in state else 1
 
     def _new_state(self, tensors: TensorGroup, weight: Tensor, gradient: Tensor) -> State:
-        return {_BUFFER: torch.zeros_like(gradient if gradient.is_sparse else weight)}
+        return self._zero_moments(tensors, gradient if gradient.is_sparse else weight)
 
     def _batch(self, tensors: TensorGroup) -> Batch:
         if tensors.gradients[0].layout == torch.strided:

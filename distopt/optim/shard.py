@@ -17,9 +17,11 @@ class FusedStepArgs:
             calls it once, with one row for each piece that has a gradient, in the groups' order.
             Pieces may be empty.
         are_cut_alike: Whether each piece's gradient and copy are known to fit it.
+        corrections: What makes a bf16 piece a master of 24 bits, by the piece's ``id``.
     """
 
     copies: Mapping[int, Tensor] = field(default_factory=dict)
     gradient_factor: Tensor | None = None
     sum_over_shards: Callable[[Tensor], Tensor] | None = None
     are_cut_alike: bool = False
+    corrections: Mapping[int, Tensor] = field(default_factory=dict)

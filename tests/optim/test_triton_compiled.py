@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from distopt.optim.kernels.interface import AdamRule, LambRule, SgdRule
-from tests.optim.triton_support import FORMATS, kernels, processes, random_batch
+from tests.optim.triton_support import FORMATS, kernels, low_bit_batch, processes, random_batch
 
 pytestmark = pytest.mark.slow
 
@@ -170,6 +170,26 @@ def test_no_atomics_and_no_approximations(compiled):
         for program in programs:
             found = re.findall(r"\b(?:atom|red)\.\w+|\.approx|\.ftz|div\.full", program.ptx)
             assert not found, (name, program.name)
+
+
+def compile_low_bit(architecture, name):
+    with compiling(architecture) as programs:
+        kernels().adam(low_bit_batch("cpu", name, 2, lengths=[9]), ADAM)
+        kernels().sgd(low_bit_batch("cpu", name, 1, lengths=[9]), SGD)
+    return programs
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name"),
+    [(75, "24-bit 8-bit"), (80, "fp32 8-bit"), (90, "24-bit 8-bit"), (100, "fp32+fp16 8-bit")],
+)
+def test_low_bit_kernels_neither_spill_nor_approximate(compilers, architecture, name):
+    for program in compilers.submit(compile_low_bit, architecture, name).result():
+        assert program.spilled_bytes() == 0, (program.name, program.resources)
+        assert not re.findall(r"\b(?:atom|red)\.\w+|\.approx|div\.full", program.ptx)
+        # One vector of 16 bytes for each thread: the weights.
+        assert "ld.global.v4" in program.ptx
+        assert "st.global.v4" in program.ptx
 
 
 def compile_faulty_kernels():

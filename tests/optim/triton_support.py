@@ -19,6 +19,15 @@ FORMATS = {
     "fp32+bf16": (torch.float32, torch.bfloat16),
     "fp32+fp16": (torch.float32, torch.float16),
 }
+# Of the weights, of their copies or corrections, and of the gradients.
+LOW_BIT_FORMATS = {
+    "fp32 8-bit": (torch.float32, None, torch.float32),
+    "bf16 8-bit": (torch.bfloat16, None, torch.bfloat16),
+    "fp32+fp16 8-bit": (torch.float32, torch.float16, torch.bfloat16),
+    "24-bit 8-bit": (torch.bfloat16, torch.int8, torch.bfloat16),
+    "fp32+bf16": (torch.float32, torch.bfloat16, torch.bfloat16),
+    "24-bit": (torch.bfloat16, torch.int8, torch.float32),
+}
 GUARD, MARGIN = 77.0, 16
 
 
@@ -82,7 +91,8 @@ def guarded(values, dtype, device, shift=0):
 
 
 def assert_guards_stand(batch):
-    for tensors in (batch.weights, batch.gradients, batch.copies or [], *batch.states):
+    others = (*batch.beside_weights(), *batch.states, *batch.scales)
+    for tensors in (batch.weights, batch.gradients, *others):
         for tensor in tensors:
             room, start = tensor._base, tensor.storage_offset()
             assert (room[:start] == GUARD).all(), "wrote before a tensor"
@@ -116,4 +126,33 @@ def random_batch(device, name, states, *, lengths, shifts=None, factor=None):
         states=[operand(3, positive if kind else signed) for kind in range(states)],
         copies=copy_dtype and operand(1, edited, copy_dtype),
         gradient_factor=None if factor is None else torch.tensor([0, factor], device=device)[1],
+    )
+
+
+def low_bit_batch(device, name, states, *, lengths):
+    dtype, beside, grad_dtype = LOW_BIT_FORMATS[name]
+
+    def operand(dtype, draw):
+        return [guarded(draw(n), dtype, device) for n in lengths]
+
+    def codes(dtype):
+        least, most = (-127, 127) if dtype == torch.int8 else (0, 255)
+        return operand(dtype, lambda n: torch.randint(least, most + 1, (n,)))
+
+    weights = operand(dtype, torch.randn)
+    if name.endswith("8-bit"):
+        kinds = [(torch.int8, torch.bfloat16), *[(torch.uint8, torch.float32)] * 2][:states]
+        moments = [codes(kind) for kind, _ in kinds]
+        scales = [operand(kind, lambda n: 0.5 + torch.rand(-(-n // 32))) for _, kind in kinds]
+    else:
+        moments, scales = [operand(torch.float32, torch.rand) for _ in range(states)], []
+    has_copies = beside not in (None, torch.int8)
+    return Batch(
+        weights=weights,
+        gradients=operand(grad_dtype, torch.randn),
+        states=moments,
+        copies=[guarded(each, beside, device) for each in weights] if has_copies else None,
+        gradient_factor=torch.tensor(0.7, device=device),
+        scales=scales,
+        corrections=codes(beside) if beside == torch.int8 else None,
     )

@@ -10,7 +10,7 @@ import numba
 from llvmlite import binding
 from numba import types
 
-from distopt.optim.kernels import cpu_intrinsics, cpu_loops
+from distopt.optim.kernels import cpu_intrinsics, cpu_loops, cpu_vectors, formats
 from distopt.optim.kernels.cpu_loops import Loop
 
 
@@ -46,7 +46,7 @@ def _dispatcher(source: Callable[..., Loop], constants: tuple[int, ...], numbers
 @functools.cache
 def _stamp() -> str:
     """Of what else the code depends on. numba wouldn't notice a change to the intrinsics."""
-    sources = [inspect.getsource(module) for module in (cpu_intrinsics, cpu_loops)]
+    sources = list(map(inspect.getsource, (cpu_intrinsics, cpu_loops, cpu_vectors, formats)))
     machine = [binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()]
     settings = [numba.__version__, numba.config.CPU_NAME, numba.config.CPU_FEATURES]
     return hashlib.sha256(repr([sources, machine, settings]).encode()).hexdigest()[:12]

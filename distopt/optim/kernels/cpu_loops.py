@@ -3,11 +3,12 @@
 Its arguments become constants, so the compiled loop has no branches, and is vectorised.
 
 Every loop takes ``(pieces, numbers, counter, sums)``. A row of ``pieces`` holds a length, and then
-an address for each column of tensors: weights, gradients, states, and last the 16-bit copies.
-Threads take rows by ``counter`` until none is left, and write to the same rows of ``sums``.
+an address for each column of tensors, as named below. One that a batch lacks is 0. Threads take
+rows by ``counter`` until none is left, and write to the same rows of ``sums``.
+
+With 8-bit state a loop takes a group at a time, and its variables are vectors.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,102 +17,120 @@ from numba.extending import register_jitable
 
 from distopt.optim.kernels.cpu_intrinsics import (
     FP32,
-    NONE,
+    INT8,
+    UINT8,
     add_square,
-    fma,
+    dither,
     load,
+    load_state,
+    load_weight,
+    place_at,
     rounded,
-    store,
+    store_state,
+    store_weight,
     take_next,
 )
+from distopt.optim.kernels.cpu_vectors import fma, larger, sqrt
+from distopt.optim.kernels.formats import GROUP, NEAREST
 
 Loop = Callable[[Any, Any, int, Any], None]
 
+# Beside the weights are their copies or their corrections. There is room for three states.
+LENGTH, WEIGHTS, BESIDE, GRADIENTS, STATES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 7, 10
+
 # LAMB sums so many elements at a time, in a loop apart: float64 would halve its vectors' length.
 _RUN = 256
+_NEAREST = np.float32(NEAREST)
 
 
-def adam(kind: int, copy_kind: int, amsgrad: bool, decay_in_gradient: bool) -> Loop:
+def adam(
+    kind: int, beside_kind: int, grad_kind: int, mean_kind: int, amsgrad: bool, decays_grad: bool
+) -> Loop:
+    width, square_kind = (GROUP, UINT8) if mean_kind == INT8 else (1, mean_kind)
+
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
-        factor, beta1, rest1, beta2, rest2, eps, unbias2, decay, keep, size = numbers
+        factor, beta1, rest1, beta2, rest2, eps, unbias2, decay, keep, size, first = numbers
+        offset = dither(first)
         for row in _rows(counter, len(pieces)):
-            weights, gradients = pieces[row, 1], pieces[row, 2]
-            means, squares = pieces[row, 3], pieces[row, 4]
-            largest, copies = pieces[row, 5 if amsgrad else 4], pieces[row, -1]
-            for i in range(pieces[row, 0]):
-                w = load(kind, weights, i)
-                if copy_kind != NONE:
-                    w = _edited(w, rounded(copy_kind, w), load(copy_kind, copies, i))
-                g = load(kind, gradients, i) * factor
-                if decay_in_gradient:
-                    g += decay * w
-                m = fma(beta1, load(kind, means, i), rest1 * g)
-                v = fma(rest2 * g, g, beta2 * load(kind, squares, i))
-                store(kind, means, i, m)
-                store(kind, squares, i, v)
+            length, weights, beside, gradients = _operands(pieces, row)
+            means, mean_scales = _state(pieces, row, 0)
+            squares, square_scales = _state(pieces, row, 1)
+            largest, largest_scales = _state(pieces, row, 2)
+            for n in range((length + width - 1) // width):
+                i = place_at(width, n * width, length)
+                w = load_weight(kind, beside_kind, weights, beside, i)
+                g = load(grad_kind, gradients, i) * factor
+                if decays_grad:
+                    g = g + decay * w
+                m = fma(beta1, load_state(mean_kind, means, mean_scales, i), rest1 * g)
+                v = fma(rest2 * g, g, beta2 * load_state(square_kind, squares, square_scales, i))
+                divisor = v
                 if amsgrad:
-                    before = load(kind, largest, i)
-                    v = before if before > v else v
-                    store(kind, largest, i, v)
-                w = fma(keep, w, -size * m / fma(math.sqrt(v), unbias2, eps))
-                store(kind, weights, i, w)
-                if copy_kind != NONE:
-                    store(copy_kind, copies, i, w)
+                    divisor = larger(load_state(square_kind, largest, largest_scales, i), v)
+                    store_state(square_kind, largest, largest_scales, i, divisor, offset)
+                w = fma(keep, w, -size * m / fma(sqrt(divisor), unbias2, eps))
+                store_state(mean_kind, means, mean_scales, i, m, offset)
+                store_state(square_kind, squares, square_scales, i, v, offset)
+                store_weight(kind, beside_kind, weights, beside, i, w)
 
     return loop
 
 
 def sgd(
-    kind: int, copy_kind: int, decays: bool, buffered: bool, first: bool, nesterov: bool
+    kind: int,
+    beside_kind: int,
+    grad_kind: int,
+    buffer_kind: int,
+    decays: bool,
+    first: bool,
+    nesterov: bool,
 ) -> Loop:
+    width, buffered = GROUP if buffer_kind == INT8 else 1, bool(buffer_kind)
+
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
         factor, decay, momentum, undamped, lr = numbers
         for row in _rows(counter, len(pieces)):
-            weights, gradients = pieces[row, 1], pieces[row, 2]
-            buffers, copies = pieces[row, 3 if buffered else 2], pieces[row, -1]
-            for i in range(pieces[row, 0]):
-                w = load(kind, weights, i)
-                if copy_kind != NONE:
-                    w = _edited(w, rounded(copy_kind, w), load(copy_kind, copies, i))
-                g = load(kind, gradients, i) * factor
+            length, weights, beside, gradients = _operands(pieces, row)
+            buffers, scales = _state(pieces, row, 0)
+            for n in range((length + width - 1) // width):
+                i = place_at(width, n * width, length)
+                w = load_weight(kind, beside_kind, weights, beside, i)
+                g = load(grad_kind, gradients, i) * factor
                 if decays:
-                    g += decay * w
+                    g = g + decay * w
                 if buffered:
-                    b = g if first else momentum * load(kind, buffers, i) + undamped * g
-                    store(kind, buffers, i, b)
+                    b = g
+                    if not first:
+                        b = momentum * load_state(buffer_kind, buffers, scales, i) + undamped * g
+                    store_state(buffer_kind, buffers, scales, i, b, _NEAREST)
                     g = g + momentum * b if nesterov else b
-                w -= lr * g
-                store(kind, weights, i, w)
-                if copy_kind != NONE:
-                    store(copy_kind, copies, i, w)
+                store_weight(kind, beside_kind, weights, beside, i, w - lr * g)
 
     return loop
 
 
-def lamb_moments(kind: int, copy_kind: int) -> Loop:
+def lamb_moments(kind: int, beside_kind: int, grad_kind: int, state_kind: int) -> Loop:
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
         factor, beta1, rest1, beta2, rest2, eps, unbias1, unbias2, decay = numbers
         run = np.empty(2 * _RUN, np.float32)
         for row in _rows(counter, len(pieces)):
-            weights, gradients = pieces[row, 1], pieces[row, 2]
-            means, squares, copies = pieces[row, 3], pieces[row, 4], pieces[row, -1]
+            length, weights, beside, gradients = _operands(pieces, row)
+            means, squares = pieces[row, STATES], pieces[row, STATES + 1]
             of_weights = of_directions = 0.0
-            for start in range(0, pieces[row, 0], _RUN):
-                count = min(_RUN, pieces[row, 0] - start)
+            for start in range(0, length, _RUN):
+                count = min(_RUN, length - start)
                 for j in range(count):
                     i = start + j
-                    w = load(kind, weights, i)
-                    if copy_kind != NONE:
-                        w = _edited(w, rounded(copy_kind, w), load(copy_kind, copies, i))
-                    g = load(kind, gradients, i) * factor
-                    m = fma(beta1, load(kind, means, i), rest1 * g)
-                    v = fma(rest2 * g, g, beta2 * load(kind, squares, i))
-                    store(kind, means, i, m)
-                    store(kind, squares, i, v)
+                    w = load_weight(kind, beside_kind, weights, beside, i)
+                    g = load(grad_kind, gradients, i) * factor
+                    m = fma(beta1, load(state_kind, means, i), rest1 * g)
+                    v = fma(rest2 * g, g, beta2 * load(state_kind, squares, i))
+                    store_state(state_kind, means, 0, i, m, _NEAREST)
+                    store_state(state_kind, squares, 0, i, v, _NEAREST)
                     # The norm must be that of the direction which lamb_apply will find.
-                    m, v = rounded(kind, m), rounded(kind, v)
+                    m, v = rounded(state_kind, m), rounded(state_kind, v)
                     run[j] = w
-                    run[_RUN + j] = fma(decay, w, m * unbias1 / fma(math.sqrt(v), unbias2, eps))
+                    run[_RUN + j] = fma(decay, w, m * unbias1 / fma(sqrt(v), unbias2, eps))
                 for j in range(count):
                     of_weights = add_square(of_weights, run[j])
                     of_directions = add_square(of_directions, run[_RUN + j])
@@ -121,24 +140,20 @@ def lamb_moments(kind: int, copy_kind: int) -> Loop:
     return loop
 
 
-def lamb_apply(kind: int, copy_kind: int) -> Loop:
-    """It has no column of gradients, and reads each piece's step size from ``sums``."""
+def lamb_apply(kind: int, beside_kind: int, grad_kind: int, state_kind: int) -> Loop:
+    """It reads no gradient, and takes each piece's step size from ``sums``."""
 
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
         eps, unbias1, unbias2, decay = numbers
         for row in _rows(counter, len(pieces)):
-            weights, copies = pieces[row, 1], pieces[row, -1]
-            means, squares = pieces[row, 2], pieces[row, 3]
+            length, weights, beside, _ = _operands(pieces, row)
+            means, squares = pieces[row, STATES], pieces[row, STATES + 1]
             size = rounded(FP32, sums[row, 0])
-            for i in range(pieces[row, 0]):
-                w = load(kind, weights, i)
-                if copy_kind != NONE:
-                    w = _edited(w, rounded(copy_kind, w), load(copy_kind, copies, i))
-                m, v = load(kind, means, i), load(kind, squares, i)
-                w = fma(-size, fma(decay, w, m * unbias1 / fma(math.sqrt(v), unbias2, eps)), w)
-                store(kind, weights, i, w)
-                if copy_kind != NONE:
-                    store(copy_kind, copies, i, w)
+            for i in range(length):
+                w = load_weight(kind, beside_kind, weights, beside, i)
+                m, v = load(state_kind, means, i), load(state_kind, squares, i)
+                w = fma(-size, fma(decay, w, m * unbias1 / fma(sqrt(v), unbias2, eps)), w)
+                store_weight(kind, beside_kind, weights, beside, i, w)
 
     return loop
 
@@ -146,8 +161,8 @@ def lamb_apply(kind: int, copy_kind: int) -> Loop:
 def sums_of_squares(kind: int) -> Loop:
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
         for row in _rows(counter, len(pieces)):
-            values, total = pieces[row, 1], 0.0
-            for i in range(pieces[row, 0]):
+            values, total = pieces[row, WEIGHTS], 0.0
+            for i in range(pieces[row, LENGTH]):
                 total = add_square(total, load(kind, values, i))
             sums[row, 0] = total
 
@@ -155,8 +170,13 @@ def sums_of_squares(kind: int) -> Loop:
 
 
 @register_jitable
-def _edited(master: float, master_rounded: float, copy: float) -> float:
-    return master if copy == master_rounded else copy
+def _operands(pieces: Any, row: int) -> tuple[int, int, int, int]:
+    return pieces[row, LENGTH], pieces[row, WEIGHTS], pieces[row, BESIDE], pieces[row, GRADIENTS]
+
+
+@register_jitable
+def _state(pieces: Any, row: int, number: int) -> tuple[int, int]:
+    return pieces[row, STATES + number], pieces[row, SCALES + number]
 
 
 @register_jitable

@@ -3,6 +3,7 @@
 A call is one small copy and one launch, or two for sums, however many tensors it takes.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from distopt.optim.kernels import triton_steps, triton_sums
 from distopt.optim.kernels.interface import AdamRule, Batch, LambRule, SgdRule
-from distopt.optim.kernels.triton_table import Table
+from distopt.optim.kernels.triton_table import Operand, Table
 
 # Elements for one program.
 STEP_BLOCK = 1024
@@ -22,7 +23,12 @@ SUM_BLOCK = 4096
 # How many blocks' sums a program adds at a time.
 SUM_TILE = 1024
 
-_STORED_AS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.uint16}
+_STORED_AS = {
+    torch.float32: tl.float32,
+    torch.float16: tl.float16,
+    torch.bfloat16: tl.uint16,
+    torch.int8: tl.int8,
+}
 
 
 def adam(batch: Batch, rule: AdamRule) -> None:
@@ -39,6 +45,7 @@ def adam(batch: Batch, rule: AdamRule) -> None:
         eps=float(rule.eps),
         gradient_decay=0.0 if rule.decoupled else float(rule.weight_decay),
         weight_decay=float(rule.weight_decay) if rule.decoupled else 0.0,
+        first_dither=float(rule.dither),
         AMSGRAD=bool(rule.amsgrad),
         **_format(batch),
     )
@@ -101,9 +108,15 @@ def sums_of_squares(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _table(batch: Batch) -> Table:
-    weights, copies = (batch.weights, 16), (batch.copies, triton_steps.COPY_ALIGNMENT.value)
-    others = [(tensors, 16) for tensors in (batch.gradients, *batch.states)]
-    return Table([weights, copies, *others], STEP_BLOCK)
+    def operand(tensors: Sequence[Tensor] | None) -> Operand:
+        is_narrower = tensors and tensors[0].itemsize < batch.weights[0].itemsize
+        return tensors, 8 if is_narrower else 16
+
+    beside = next(iter(batch.beside_weights()), None)
+    operands = list(map(operand, (batch.weights, beside, batch.gradients)))
+    for states, scales in itertools.zip_longest(batch.states, batch.scales):
+        operands += [operand(states), (scales, 1)]
+    return Table(operands, STEP_BLOCK)
 
 
 def _sums(table: Table, kernel: Any, *, width: int, **arguments: Any) -> Tensor:
@@ -135,9 +148,11 @@ def _stored_as(dtype: torch.dtype) -> Any:
 
 def _format(batch: Batch) -> dict[str, Any]:
     dtype = batch.weights[0].dtype
+    optional = {"BESIDE": batch.beside_weights(), "STATE": batch.states}
     return {
         "DTYPE": _stored_as(dtype),
-        "COPY": None if batch.copies is None else _stored_as(batch.copies[0].dtype),
+        "GRAD": _stored_as(batch.gradients[0].dtype),
+        **{name: _stored_as(some[0][0].dtype) if some else None for name, some in optional.items()},
         # One vector of 16 bytes for each of a warp's 32 threads. With two, Adam may spill on a T4.
         "num_warps": STEP_BLOCK * dtype.itemsize // (16 * 32),
         # Left to itself, NVIDIA's assembler may spill a register to fit one more block.

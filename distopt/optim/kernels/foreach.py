@@ -1,16 +1,22 @@
 """The updates as ``torch._foreach`` calls, a chunk at a time. Any strides, dtype and device."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from distopt.optim.kernels import formats
 from distopt.optim.kernels.chunks import Columns, chunks
 from distopt.optim.kernels.interface import AdamRule, Batch, LambRule, SgdRule
+from distopt.optim.kernels.layout import columns_of, map_columns
 
 
 def adam(batch: Batch, rule: AdamRule) -> None:
-    for _, weights, states, gradients in _each(batch, rule.maximize):
+    offset = formats.dither(rule.dither, batch.weights[0].device) if batch.scales else 0.0
+    for _, weights, states, gradients in _each(batch, rule.maximize, offset):
         means, squares = states[:2]
         if rule.weight_decay and rule.decoupled:
             torch._foreach_mul_(weights, 1 - rule.lr * rule.weight_decay)
@@ -51,7 +57,7 @@ def sgd(batch: Batch, rule: SgdRule) -> None:
 
 
 def lamb_moments(batch: Batch, rule: LambRule) -> Tensor:
-    stored = batch.weights[0]
+    stored = batch.states[0][0]
     sums = torch.zeros(len(batch.weights), 2, dtype=torch.float64, device=stored.device)
     for rows, weights, (means, squares), gradients in _each(batch, rule.maximize):
         _update_moments(means, squares, gradients, rule)
@@ -66,7 +72,7 @@ def lamb_moments(batch: Batch, rule: LambRule) -> Tensor:
 
 def lamb_apply(batch: Batch, rule: LambRule, step_sizes: Tensor) -> None:
     for rows, weights, (means, squares), _ in _each(
-        Batch(batch.weights, (), batch.states, batch.copies)
+        replace(batch, gradients=(), gradient_factor=None)
     ):
         sizes = step_sizes[rows].to(weights[0].dtype).unbind()
         torch._foreach_addcmul_(weights, _lamb_directions(weights, means, squares, rule), sizes, -1)
@@ -113,37 +119,100 @@ def _lamb_directions(
 
 
 def _each(
-    batch: Batch, negate: bool = False
+    batch: Batch, negate: bool = False, offset: float | Tensor = formats.NEAREST
 ) -> Iterator[tuple[slice, list[Tensor], Columns, list[Tensor]]]:
     """Each chunk's rows, weights, states and gradients, in fp32 or wider.
 
-    What the caller changes in the weights and states is stored. The lists are emptied before the
-    next chunk is made, so one chunk's temporaries exist at a time.
+    What the caller changes in the weights and states is stored, codes with ``offset`` for their
+    rounding. The lists are emptied before the next chunk is made, so one chunk's temporaries exist
+    at a time.
     """
-    written = [batch.weights, *batch.states]
-    extras = [column for column in (batch.gradients, batch.copies) if column]
-    stored_dtype = batch.weights[0].dtype
-    dtype = torch.promote_types(stored_dtype, torch.float32)
-    for rows, columns in chunks([*written, *extras]):
-        copies = columns.pop() if batch.copies else []
-        gradients = _converted(columns.pop(), dtype) if batch.gradients else []
-        weights, *states = wide = [_converted(column, dtype) for column in columns]
-        if copies:
-            for weight, copy in zip(weights, copies, strict=True):
-                torch.where(weight.to(copy.dtype) == copy, weight, copy, out=weight)
-        if batch.gradient_factor is not None:
-            factor = -batch.gradient_factor if negate else batch.gradient_factor
-            gradients[:] = torch._foreach_mul(gradients, factor)
-        elif negate:
-            gradients[:] = torch._foreach_neg(gradients)
-        yield rows, weights, states, gradients
-        if dtype != stored_dtype:
-            for column, results in zip(columns, wide, strict=True):
-                torch._foreach_copy_(column, results)
-        if copies:
-            torch._foreach_copy_(copies, weights)
-        for column in (*wide, gradients):
-            column.clear()
+    dtype = torch.promote_types(batch.weights[0].dtype, torch.float32)
+    groups_done: Counter[int] = Counter()
+    with _flat_if_coded(batch) as batch:
+        for rows, (stored, *columns) in chunks([each for each in columns_of(batch) if each]):
+            gradients = _converted(columns.pop(0), dtype) if batch.gradients else []
+            beside = columns.pop() if batch.beside_weights() else []
+            if batch.gradient_factor is not None:
+                factor = -batch.gradient_factor if negate else batch.gradient_factor
+                gradients[:] = torch._foreach_mul(gradients, factor)
+            elif negate:
+                gradients[:] = torch._foreach_neg(gradients)
+            with _weights(batch, stored, beside, dtype) as weights:
+                if batch.scales:
+                    scales = _next_scales(batch, rows, stored, groups_done)
+                    opened = _decoded(columns, scales, offset)
+                else:
+                    opened = _widened(columns, dtype)
+                with opened as states:
+                    yield rows, weights, states, gradients
+                    gradients.clear()
+            for column in (weights, *states):
+                column.clear()
+
+
+@contextmanager
+def _weights(
+    batch: Batch, stored: list[Tensor], beside: list[Tensor], dtype: torch.dtype
+) -> Iterator[list[Tensor]]:
+    if batch.corrections is not None:
+        yield (masters := list(map(formats.join, stored, beside)))
+        halves = zip(*map(formats.split, masters), strict=True)
+        for column, results in zip((stored, beside), halves, strict=True):
+            torch._foreach_copy_(column, results)
+        return
+    with _widened([stored], dtype) as (weights,):
+        for weight, copy in zip(weights, beside, strict=False):
+            torch.where(weight.to(copy.dtype) == copy, weight, copy, out=weight)
+        yield weights
+    if beside:
+        torch._foreach_copy_(beside, weights)
+
+
+@contextmanager
+def _widened(columns: Columns, dtype: torch.dtype) -> Iterator[Columns]:
+    yield (wide := [_converted(column, dtype) for column in columns])
+    for column, results in zip(columns, wide, strict=True):
+        if results is not column:
+            torch._foreach_copy_(column, results)
+
+
+@contextmanager
+def _decoded(codes: Columns, scales: Columns, offset: float | Tensor) -> Iterator[Columns]:
+    wide = [
+        formats.decode(formats.grouped(column, column[0].dtype), torch.cat(its_scales))
+        for column, its_scales in zip(codes, scales, strict=True)
+    ]
+    yield list(map(formats.ungrouped, wide, codes))
+    for column, its_scales, values in zip(codes, scales, wide, strict=True):
+        new_codes, new_scales = formats.encode(values, column[0].dtype, offset)
+        torch._foreach_copy_(column, formats.ungrouped(new_codes, column))
+        torch._foreach_copy_(its_scales, new_scales.split(list(map(len, its_scales))))
+
+
+def _next_scales(batch: Batch, rows: slice, parts: list[Tensor], done: Counter[int]) -> Columns:
+    """Those of a chunk. A long row comes in several, and ``done`` keeps the place in it."""
+    ranges = {}
+    for row, part in enumerate(parts, rows.start):
+        ranges[row] = slice(done[row], done[row] + formats.count_groups(len(part)))
+        done[row] = ranges[row].stop
+    return [[kind[row][each] for row, each in ranges.items()] for kind in batch.scales]
+
+
+@contextmanager
+def _flat_if_coded(batch: Batch) -> Iterator[Batch]:
+    """In the order of the codes' addresses. Only a tensor that lies otherwise is copied."""
+    if not batch.scales:
+        yield batch
+        return
+    orders = list(map(formats.address_order, batch.states[0]))
+    ordered = map_columns(replace(batch, scales=()), lambda c: list(map(Tensor.permute, c, orders)))
+    flat = map_columns(ordered, lambda column: [tensor.reshape(-1) for tensor in column])
+    yield replace(flat, scales=batch.scales)
+    for targets, results in zip(columns_of(ordered), columns_of(flat), strict=True):
+        for target, result in zip(targets, results, strict=True):
+            if target.data_ptr() != result.data_ptr() and targets is not ordered.gradients:
+                target.copy_(result.view(target.shape))
 
 
 def _converted(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:

@@ -33,13 +33,13 @@ class FusedKernels:
         options = (rule.decoupled, rule.amsgrad, isinstance(rule.lr, Tensor))
         for kernels, part, _ in self._parts("Adam", self_check.check_adam, batch, rule, options):
             kernels.adam(part, rule)
-        _mark_written(batch.weights, batch.copies or (), *batch.states)
+        _mark_written(batch.weights, *batch.beside_weights(), *batch.states, *batch.scales)
 
     def sgd(self, batch: Batch, rule: SgdRule) -> None:
         options = (rule.nesterov, rule.first, bool(rule.dampening), isinstance(rule.lr, Tensor))
         for kernels, part, _ in self._parts("SGD", self_check.check_sgd, batch, rule, options):
             kernels.sgd(part, rule)
-        _mark_written(batch.weights, batch.copies or (), *batch.states)
+        _mark_written(batch.weights, *batch.beside_weights(), *batch.states, *batch.scales)
 
     def lamb_moments(self, batch: Batch, rule: LambRule) -> Tensor:
         parts = self._parts("Lamb", self_check.check_lamb, batch, rule, ())
@@ -50,7 +50,7 @@ class FusedKernels:
     def lamb_apply(self, batch: Batch, rule: LambRule, step_sizes: Tensor) -> None:
         for kernels, part, rows in self._parts("Lamb", self_check.check_lamb, batch, rule, ()):
             kernels.lamb_apply(part, rule, take_rows(step_sizes, rows))
-        _mark_written(batch.weights, batch.copies or ())
+        _mark_written(batch.weights, *batch.beside_weights())
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if not tensors or tensors[0].dtype not in FUSED_DTYPES:
@@ -74,15 +74,14 @@ class FusedKernels:
         rule: AdamRule | SgdRule | LambRule,
         options: Hashable,
     ) -> Iterator[tuple[Kernels, Batch, Sequence[int]]]:
-        flat, strided = sort_rows(columns_of(batch))
+        flat, strided = sort_rows(columns := columns_of(batch))
         if flat:
             # Whatever a kernel may be compiled for gets a trial of its own.
             variant = (
                 options,
                 rule.maximize,
                 bool(rule.weight_decay),
-                len(batch.states),
-                batch.copies[0].dtype if batch.copies else None,
+                *(column[0].dtype for column in columns),
                 batch.gradient_factor is None,
             )
             fused = self._tried(name, batch.weights[0], variant, lambda k: check(k, batch, rule))

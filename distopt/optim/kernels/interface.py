@@ -11,9 +11,9 @@ from torch import Tensor
 class Batch:
     """The tensors of one call. Position i of every list belongs to one parameter.
 
-    All are on one device. Weights, gradients and states have one dtype, and the arithmetic is in
-    fp32 or wider. For a fused kernel, no tensor is empty, and those of one parameter are dense and
-    lie in memory in one order, so it needs only their addresses and lengths.
+    All are on one device, and each list has one dtype. The arithmetic is in fp32 or wider. For a
+    fused kernel, no tensor is empty, and those of one parameter are dense and lie in memory in one
+    order, so it needs only their addresses and lengths.
 
     Attributes:
         gradients: Only read.
@@ -23,6 +23,8 @@ class Batch:
             step writes both.
         gradient_factor: An fp32 scalar on the same device, which multiplies each gradient as it
             is read.
+        scales: If the states are 8-bit codes, one list for each kind. See ``formats``.
+        corrections: With these, bf16 ``weights`` are masters of 24 bits, and have no ``copies``.
     """
 
     weights: Sequence[Tensor]
@@ -30,6 +32,12 @@ class Batch:
     states: Sequence[Sequence[Tensor]]
     copies: Sequence[Tensor] | None = None
     gradient_factor: Tensor | None = None
+    scales: Sequence[Sequence[Tensor]] = ()
+    corrections: Sequence[Tensor] | None = None
+
+    def beside_weights(self) -> list[Sequence[Tensor]]:
+        """The copies or the corrections, if there are any."""
+        return [each for each in (self.copies, self.corrections) if each is not None]
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class AdamRule:
         lr: A tensor is an fp32 scalar on the batch's device. The host never reads one on a GPU.
         step: Counted from 1.
         decoupled: Whether the decay shrinks the weight, as in AdamW, or joins the gradient.
+        dither: For 8-bit state: ``formats.first_dither``.
     """
 
     lr: float | Tensor
@@ -51,6 +60,7 @@ class AdamRule:
     decoupled: bool
     amsgrad: bool
     maximize: bool
+    dither: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Which tensors a fused kernel can take as a mere address and length."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
@@ -25,16 +25,26 @@ def sort_rows(columns: Sequence[Sequence[Tensor]]) -> tuple[Sequence[int], Seque
 
 
 def columns_of(batch: Batch) -> list[Sequence[Tensor]]:
-    copies = [] if batch.copies is None else [batch.copies]
-    return [batch.weights, batch.gradients, *batch.states, *copies]
+    """Those with the weights' shapes."""
+    return [batch.weights, batch.gradients, *batch.states, *batch.beside_weights()]
 
 
 def select(batch: Batch, rows: Sequence[int]) -> Batch:
     if len(rows) == len(batch.weights):
         return batch
-    weights, gradients, *states = ([column[i] for i in rows] for column in columns_of(batch))
-    copies = None if batch.copies is None else states.pop()
-    return Batch(weights, gradients, states, copies, batch.gradient_factor)
+    return map_columns(batch, lambda column: [column[i] for i in rows])
+
+
+def map_columns(batch: Batch, change: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Batch:
+    return Batch(
+        change(batch.weights),
+        change(batch.gradients),
+        list(map(change, batch.states)),
+        None if batch.copies is None else change(batch.copies),
+        batch.gradient_factor,
+        list(map(change, batch.scales)),
+        None if batch.corrections is None else change(batch.corrections),
+    )
 
 
 def _is_flat(row: Sequence[Tensor]) -> bool:

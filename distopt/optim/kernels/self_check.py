@@ -3,14 +3,14 @@
 Each raises if the results differ. None draws a random number, or reads the user's tensors.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from distopt.optim.kernels import foreach
+from distopt.optim.kernels import foreach, formats
 from distopt.optim.kernels.interface import AdamRule, Batch, Kernels, LambRule, SgdRule
-from distopt.optim.kernels.layout import columns_of
 
 # Shorter than a vector, with a tail, and longer than a kernel's block.
 _LENGTHS = (1, 37, 1024, 70_001)
@@ -45,7 +45,7 @@ def check_lamb(kernels: Kernels, like: Batch, rule: LambRule) -> None:
     found, expected = _sample(like), _sample(like)
     weight = like.weights[0]
     sums = kernels.lamb_moments(found, rule), foreach.lamb_moments(expected, rule)
-    _compare(*sums, _tolerance(weight.dtype))
+    _compare(*sums, _tolerance(like.states[0][0].dtype))
     sizes = torch.linspace(0.2, 0.5, len(_LENGTHS), dtype=torch.float64, device=weight.device)
     kernels.lamb_apply(found, rule, sizes)
     foreach.lamb_apply(expected, rule, sizes)
@@ -71,26 +71,50 @@ def _column(like: Tensor, seed: int) -> list[Tensor]:
 
 
 def _sample(like: Batch) -> Batch:
-    first = like.weights[0]
-    weights, gradients, *states = (_column(first, n + 1) for n in range(2 + len(like.states)))
+    weights, gradients = _column(like.weights[0], 1), _column(like.gradients[0], 2)
+    wide = like.weights[0].new_empty(0, dtype=torch.float32)
+    states = [_column(wide if like.scales else k[0], n) for n, k in enumerate(like.states, 3)]
     states[1:] = [[state.abs() for state in kind] for kind in states[1:]]
-    copies = factor = None
+    scales = []
+    for kind, model in zip(states, like.states if like.scales else (), strict=False):
+        groups, its_scales = formats.encode(formats.grouped(kind, wide.dtype), model[0].dtype)
+        kind[:] = formats.ungrouped(groups, kind)
+        scales.append(its_scales.split(list(map(formats.count_groups, _LENGTHS))))
+    copies = corrections = factor = None
     if like.copies is not None:
         copies = [weight.to(like.copies[0].dtype, copy=True) for weight in weights]
         for copy in copies:
             copy[3::7] = 0.75
+    if like.corrections is not None:
+        corrections = [formats.split(master)[1] for master in _column(wide, 1)]
+        for weight in weights:
+            weight[3::7] = 0
     if like.gradient_factor is not None:
         factor = torch.full_like(like.gradient_factor, 0.6)
-    return Batch(weights, gradients, states, copies, factor)
+    return Batch(weights, gradients, states, copies, factor, scales, corrections)
 
 
 def _compare_batches(found: Batch, expected: Batch) -> None:
-    for ours, theirs in zip(columns_of(found), columns_of(expected), strict=True):
-        _compare(torch.cat(list(ours)), torch.cat(list(theirs)), _tolerance(ours[0].dtype))
+    for (ours, tolerance), (theirs, _) in zip(_results(found), _results(expected), strict=True):
+        _compare(ours, theirs, tolerance)
     if found.copies is not None:
         # A copy that isn't exactly its master, rounded, would count as an edit at the next step.
         copies = torch.cat(list(found.copies))
         _compare(copies, torch.cat(list(found.weights)).to(copies.dtype), 0.0)
+
+
+def _results(batch: Batch) -> Iterator[tuple[Tensor, float]]:
+    """Each column's values, with how far they may be off."""
+    weights = torch.cat(list(batch.weights))
+    if batch.corrections is not None:
+        yield formats.join(weights, torch.cat(list(batch.corrections))), 2.0**-14
+    for column in (batch.weights, batch.gradients, *(() if batch.scales else batch.states)):
+        yield torch.cat(list(column)), _tolerance(column[0].dtype)
+    for codes, scales in zip(batch.states, batch.scales, strict=False):
+        values = formats.decode(formats.grouped(codes, codes[0].dtype), torch.cat(list(scales)))
+        # A last bit may tip one code over, but not many.
+        yield values, 2.0**-5
+        yield values.abs().mean(), 1e-4
 
 
 def _tolerance(dtype: torch.dtype) -> float:

@@ -1,7 +1,8 @@
 """The Triton kernels of the optimizers. Each reads and writes an element at most once.
 
-``DTYPE`` is that of the weights, gradients and states, and ``COPY`` that of the 16-bit copies, or
-None. The arithmetic is fp32, with correctly rounded roots and quotients.
+``DTYPE`` is that of the weights, ``BESIDE`` that of their 16-bit copies or their corrections, or
+None, ``GRAD`` that of the gradients, and ``STATE`` that of the first state. The arithmetic is fp32,
+with correctly rounded roots and quotients.
 
 Triton compiles again for a new ``tl.constexpr``, for an integer that is 1 or a multiple of 16, and
 for a pointer with a new alignment. So whatever may change between steps is a float, or is named
@@ -20,14 +21,22 @@ from distopt.optim.kernels.triton_blocks import (
     store,
     sum_of_squares,
 )
+from distopt.optim.kernels.triton_formats import (
+    NEAREST,
+    corrections_of,
+    decode,
+    dither,
+    encode,
+    join,
+    scales_of,
+)
 
-# The operands' rows in the table. Without copies, their row is there but is never read.
+# The operands' rows in the table. Each state has two: its values, and the scales of codes. The row
+# of an operand that a batch lacks is there, but is never read.
 WEIGHTS = tl.constexpr(0)
-COPIES = tl.constexpr(1)
+BESIDE_WEIGHTS = tl.constexpr(1)
 GRADIENTS = tl.constexpr(2)
 STATES = tl.constexpr(3)
-# A vector of four masters goes with four copies.
-COPY_ALIGNMENT = tl.constexpr(8)
 
 
 @triton.jit
@@ -39,19 +48,37 @@ def times(number: tl.tensor, scalar: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_weights(
+def beside_masters(
     place: tl.tuple,
+    OPERAND: tl.constexpr,
     DTYPE: tl.constexpr,
-    COPY: tl.constexpr,
+    OWN: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> tl.tensor:
-    """The weights, but the copies wherever someone has edited those."""
+    """Pointers to an operand of the dtype ``OWN``. If that is narrower, so are its vectors."""
+    ALIGNMENT: tl.constexpr = 8 if OWN.primitive_bitwidth < DTYPE.primitive_bitwidth else 16
+    return pointers(place, OPERAND, OWN, BLOCK, VECTORS, ALIGNMENT)
+
+
+@triton.jit
+def load_weights(
+    place: tl.tuple,
+    DTYPE: tl.constexpr,
+    BESIDE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> tl.tensor:
+    """The weights with their corrections, or the copies wherever someone has edited those."""
     mask = inside(place, BLOCK, VECTORS)
     w = load(pointers(place, WEIGHTS, DTYPE, BLOCK, VECTORS), mask)
-    if COPY is not None:
-        copy = load(pointers(place, COPIES, COPY, BLOCK, VECTORS, COPY_ALIGNMENT), mask)
-        w = tl.where(as_stored(w, COPY) == copy, w, copy)
+    if BESIDE is not None:
+        at = beside_masters(place, BESIDE_WEIGHTS, DTYPE, BESIDE, BLOCK, VECTORS)
+        if tl.int8 == BESIDE:
+            w = join(w, tl.load(at, mask, other=0))
+        else:
+            copy = load(at, mask)
+            w = tl.where(as_stored(w, BESIDE) == copy, w, copy)
     return w
 
 
@@ -60,14 +87,70 @@ def store_weights(
     place: tl.tuple,
     w: tl.tensor,
     DTYPE: tl.constexpr,
-    COPY: tl.constexpr,
+    BESIDE: tl.constexpr,
     BLOCK: tl.constexpr,
     VECTORS: tl.constexpr,
 ) -> None:
     mask = inside(place, BLOCK, VECTORS)
     store(pointers(place, WEIGHTS, DTYPE, BLOCK, VECTORS), w, mask)
-    if COPY is not None:
-        store(pointers(place, COPIES, COPY, BLOCK, VECTORS, COPY_ALIGNMENT), w, mask)
+    if BESIDE is not None:
+        at = beside_masters(place, BESIDE_WEIGHTS, DTYPE, BESIDE, BLOCK, VECTORS)
+        if tl.int8 == BESIDE:
+            tl.store(at, corrections_of(w), mask)
+        else:
+            store(at, w, mask)
+
+
+@triton.jit
+def load_gradients(
+    place: tl.tuple,
+    DTYPE: tl.constexpr,
+    GRAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> tl.tensor:
+    at = beside_masters(place, GRADIENTS, DTYPE, GRAD, BLOCK, VECTORS)
+    return load(at, inside(place, BLOCK, VECTORS))
+
+
+@triton.jit
+def load_state(
+    place: tl.tuple,
+    NUMBER: tl.constexpr,
+    STATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> tl.tensor:
+    """State 0 is a first moment, and the others are second ones."""
+    ROW: tl.constexpr = STATES + 2 * NUMBER
+    mask = inside(place, BLOCK, VECTORS)
+    if tl.int8 == STATE:
+        CODE: tl.constexpr = tl.uint8 if NUMBER else tl.int8
+        at = pointers(place, ROW, CODE, BLOCK, VECTORS, 8)
+        values = decode(at, mask, scales_of(place, ROW + 1, CODE, BLOCK), BLOCK)
+    else:
+        values = load(pointers(place, ROW, STATE, BLOCK, VECTORS), mask)
+    return values
+
+
+@triton.jit
+def store_state(
+    place: tl.tuple,
+    NUMBER: tl.constexpr,
+    values: tl.tensor,
+    offset: tl.tensor,
+    STATE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    VECTORS: tl.constexpr,
+) -> None:
+    ROW: tl.constexpr = STATES + 2 * NUMBER
+    mask = inside(place, BLOCK, VECTORS)
+    if tl.int8 == STATE:
+        CODE: tl.constexpr = tl.uint8 if NUMBER else tl.int8
+        at = pointers(place, ROW, CODE, BLOCK, VECTORS, 8)
+        encode(at, mask, scales_of(place, ROW + 1, CODE, BLOCK), values, offset, BLOCK)
+    else:
+        store(pointers(place, ROW, STATE, BLOCK, VECTORS), values, mask)
 
 
 @triton.jit
@@ -93,9 +176,12 @@ def adam(
     weight_decay: float,
     inverse_correction1: float,
     inverse_root_correction2: float,
+    first_dither: float,
     AMSGRAD: tl.constexpr,
     DTYPE: tl.constexpr,
-    COPY: tl.constexpr,
+    BESIDE: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     _, place, vectors = find_block(table, count, BLOCK)
@@ -103,25 +189,22 @@ def adam(
     scale = times(sign, factor)
     for VECTORS in tl.static_range(2):
         if vectors == VECTORS:
-            mask = inside(place, BLOCK, VECTORS)
-            m_at = pointers(place, STATES, DTYPE, BLOCK, VECTORS)
-            v_at = pointers(place, STATES + 1, DTYPE, BLOCK, VECTORS)
-            g = scale * load(pointers(place, GRADIENTS, DTYPE, BLOCK, VECTORS), mask)
-            w = load_weights(place, DTYPE, COPY, BLOCK, VECTORS)
+            offset = dither(first_dither)
+            g = scale * load_gradients(place, DTYPE, GRAD, BLOCK, VECTORS)
+            w = load_weights(place, DTYPE, BESIDE, BLOCK, VECTORS)
             g = decayed(g, w, gradient_decay)
-            m = beta1 * load(m_at, mask) + rest1 * g
-            v = beta2 * load(v_at, mask) + rest2 * g * g
+            m = beta1 * load_state(place, 0, STATE, BLOCK, VECTORS) + rest1 * g
+            v = beta2 * load_state(place, 1, STATE, BLOCK, VECTORS) + rest2 * g * g
             largest = v
             if AMSGRAD:
-                largest_at = pointers(place, STATES + 2, DTYPE, BLOCK, VECTORS)
-                before = load(largest_at, mask)
+                before = load_state(place, 2, STATE, BLOCK, VECTORS)
                 largest = tl.where((v > before) | (v != v), v, before)  # a NaN wins, as in torch
-                store(largest_at, largest, mask)
+                store_state(place, 2, largest, offset, STATE, BLOCK, VECTORS)
             direction = tl.div_rn(m, tl.sqrt_rn(largest) * inverse_root_correction2 + eps)
             w = w * (1 - rate * weight_decay) - rate * inverse_correction1 * direction
-            store(m_at, m, mask)
-            store(v_at, v, mask)
-            store_weights(place, w, DTYPE, COPY, BLOCK, VECTORS)
+            store_state(place, 0, m, offset, STATE, BLOCK, VECTORS)
+            store_state(place, 1, v, offset, STATE, BLOCK, VECTORS)
+            store_weights(place, w, DTYPE, BESIDE, BLOCK, VECTORS)
 
 
 @triton.jit(do_not_specialize=["count", "lr_scalar", "factor"])
@@ -139,7 +222,9 @@ def sgd(
     FIRST: tl.constexpr,
     NESTEROV: tl.constexpr,
     DTYPE: tl.constexpr,
-    COPY: tl.constexpr,
+    BESIDE: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     _, place, vectors = find_block(table, count, BLOCK)
@@ -147,16 +232,16 @@ def sgd(
     scale = times(sign, factor)
     for VECTORS in tl.static_range(2):
         if vectors == VECTORS:
-            mask = inside(place, BLOCK, VECTORS)
-            g = scale * load(pointers(place, GRADIENTS, DTYPE, BLOCK, VECTORS), mask)
-            w = load_weights(place, DTYPE, COPY, BLOCK, VECTORS)
+            g = scale * load_gradients(place, DTYPE, GRAD, BLOCK, VECTORS)
+            w = load_weights(place, DTYPE, BESIDE, BLOCK, VECTORS)
             g = decayed(g, w, weight_decay)
             if BUFFER:
-                buffer_at = pointers(place, STATES, DTYPE, BLOCK, VECTORS)
-                buffer = g if FIRST else momentum * load(buffer_at, mask) + undamped * g
-                store(buffer_at, buffer, mask)
+                buffer = g
+                if not FIRST:
+                    buffer = momentum * load_state(place, 0, STATE, BLOCK, VECTORS) + undamped * g
+                store_state(place, 0, buffer, NEAREST, STATE, BLOCK, VECTORS)
                 g = g + momentum * buffer if NESTEROV else buffer
-            store_weights(place, w - rate * g, DTYPE, COPY, BLOCK, VECTORS)
+            store_weights(place, w - rate * g, DTYPE, BESIDE, BLOCK, VECTORS)
 
 
 @triton.jit
@@ -182,7 +267,9 @@ def lamb_moments(
     inverse_correction1: float,
     inverse_root_correction2: float,
     DTYPE: tl.constexpr,
-    COPY: tl.constexpr,
+    BESIDE: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     _, place, vectors = find_block(table, count, BLOCK)
@@ -190,24 +277,22 @@ def lamb_moments(
     row = sums + 2 * tl.program_id(0).to(tl.int64)
     for VECTORS in tl.static_range(2):
         if vectors == VECTORS:
-            mask = inside(place, BLOCK, VECTORS)
-            m_at = pointers(place, STATES, DTYPE, BLOCK, VECTORS)
-            v_at = pointers(place, STATES + 1, DTYPE, BLOCK, VECTORS)
-            g = scale * load(pointers(place, GRADIENTS, DTYPE, BLOCK, VECTORS), mask)
-            w = load_weights(place, DTYPE, COPY, BLOCK, VECTORS)
-            m = beta1 * load(m_at, mask) + rest1 * g
-            v = beta2 * load(v_at, mask) + rest2 * g * g
-            store(m_at, m, mask)
-            store(v_at, v, mask)
+            g = scale * load_gradients(place, DTYPE, GRAD, BLOCK, VECTORS)
+            w = load_weights(place, DTYPE, BESIDE, BLOCK, VECTORS)
+            m = beta1 * load_state(place, 0, STATE, BLOCK, VECTORS) + rest1 * g
+            v = beta2 * load_state(place, 1, STATE, BLOCK, VECTORS) + rest2 * g * g
+            store_state(place, 0, m, NEAREST, STATE, BLOCK, VECTORS)
+            store_state(place, 1, v, NEAREST, STATE, BLOCK, VECTORS)
             # The norm must be that of the very direction that `lamb_apply` will find.
             u = lamb_direction(
                 w,
-                as_stored(m, DTYPE),
-                as_stored(v, DTYPE),
+                as_stored(m, STATE),
+                as_stored(v, STATE),
                 (eps, weight_decay, inverse_correction1, inverse_root_correction2),
             )
             tl.store(row, sum_of_squares(w))
-            tl.store(row + 1, sum_of_squares(tl.where(mask, u, 0)))  # 0 / 0 if eps is 0
+            u = tl.where(inside(place, BLOCK, VECTORS), u, 0)  # 0 / 0 if eps is 0
+            tl.store(row + 1, sum_of_squares(u))
 
 
 @triton.jit(do_not_specialize=["count", "step_sizes"])
@@ -220,18 +305,19 @@ def lamb_apply(
     inverse_correction1: float,
     inverse_root_correction2: float,
     DTYPE: tl.constexpr,
-    COPY: tl.constexpr,
+    BESIDE: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index, place, vectors = find_block(table, count, BLOCK)
     size = tl.load(step_sizes + index).to(tl.float32)
     for VECTORS in tl.static_range(2):
         if vectors == VECTORS:
-            mask = inside(place, BLOCK, VECTORS)
-            m = load(pointers(place, STATES, DTYPE, BLOCK, VECTORS), mask)
-            v = load(pointers(place, STATES + 1, DTYPE, BLOCK, VECTORS), mask)
-            w = load_weights(place, DTYPE, COPY, BLOCK, VECTORS)
+            m = load_state(place, 0, STATE, BLOCK, VECTORS)
+            v = load_state(place, 1, STATE, BLOCK, VECTORS)
+            w = load_weights(place, DTYPE, BESIDE, BLOCK, VECTORS)
             u = lamb_direction(
                 w, m, v, (eps, weight_decay, inverse_correction1, inverse_root_correction2)
             )
-            store_weights(place, w - size * u, DTYPE, COPY, BLOCK, VECTORS)
+            store_weights(place, w - size * u, DTYPE, BESIDE, BLOCK, VECTORS)

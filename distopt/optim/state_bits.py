@@ -1,0 +1,125 @@
+"""How one parameter's state is named in 8 bits, and its conversion to and from 32.
+
+A moment such as ``exp_avg`` becomes ``exp_avg_codes``, in the parameter's shape, and the flat
+``exp_avg_scales``. The strides of the codes say which elements form a group.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.optim.kernels import formats
+from distopt.optim.kernels.fused import FUSED_DTYPES
+
+State = dict[Any, Any]
+
+#: The dtype of each moment's codes.
+MOMENTS = {
+    "exp_avg": torch.int8,
+    "momentum_buffer": torch.int8,
+    "exp_avg_sq": torch.uint8,
+    "max_exp_avg_sq": torch.uint8,
+}
+CODES = {name: f"{name}_codes" for name in MOMENTS}
+SCALES = {name: f"{name}_scales" for name in MOMENTS}
+SCALE_KEYS = frozenset(SCALES.values())
+#: Of every key that an 8-bit state may have.
+DTYPES = {CODES[name]: dtype for name, dtype in MOMENTS.items()} | {
+    SCALES[name]: formats.SCALE_DTYPES[dtype] for name, dtype in MOMENTS.items()
+}
+
+
+def bits_of(group: Mapping[str, Any]) -> int:
+    return 8 if group.get("state_bits") == 8 else 32
+
+
+def bits_option(bits: int) -> dict[str, int]:
+    """For an optimizer's defaults. In 32 bits its groups are exactly torch's."""
+    return {} if type(bits) is int and bits == 32 else {"state_bits": bits}
+
+
+def with_bits_of(group: Mapping[str, Any], loaded: Mapping[str, Any]) -> dict[str, Any]:
+    """A group's settings after a load. The state is converted, so ``state_bits`` stays."""
+    own = {key: value for key, value in group.items() if key == "state_bits"}
+    return {key: value for key, value in loaded.items() if key != "state_bits"} | own
+
+
+def any_coded(optimizers: Iterable[Optimizer]) -> bool:
+    return any(bits_of(group) == 8 for each in optimizers for group in each.param_groups)
+
+
+def check_codable(params: Sequence[Tensor]) -> None:
+    for param in params:
+        is_plain = type(param).__name__ != "DTensor" and param.layout == torch.strided
+        if param.dtype not in FUSED_DTYPES or not is_plain:
+            raise TypeError(
+                "state_bits=8 takes plain dense tensors of float32, bfloat16 and float16, and a "
+                f"parameter is a {type(param).__name__} of {param.dtype}. Put it in a group with "
+                "state_bits=32."
+            )
+
+
+def zeros(name: str, like: Tensor) -> State:
+    dtype, groups = MOMENTS[name], formats.count_groups(like.numel())
+    scales = like.new_zeros(groups, dtype=formats.SCALE_DTYPES[dtype])
+    return {CODES[name]: torch.zeros_like(like, dtype=dtype), SCALES[name]: scales}
+
+
+def converted(state: State, bits: int, strides: Sequence[int]) -> State:
+    """The state in so many bits, for a parameter with these strides. What fits is not copied."""
+    result = dict(state)
+    for name in MOMENTS:
+        if CODES[name] in result and SCALES[name] in result:
+            codes = result[CODES[name]]
+            if bits == 32 or not _lies_as(codes, strides):
+                result[name] = _decoded(result.pop(CODES[name]), result.pop(SCALES[name]))
+        if bits == 8 and isinstance(result.get(name), Tensor):
+            result[CODES[name]], result[SCALES[name]] = _encoded(name, result.pop(name), strides)
+    return result
+
+
+def decode_flat(codes: Tensor, scales: Tensor) -> Tensor:
+    """Of elements that start with a group."""
+    if codes.dtype not in formats.SCALE_DTYPES or len(scales) != formats.count_groups(len(codes)):
+        raise ValueError(
+            f"An 8-bit state has {len(codes)} codes of {codes.dtype}, and {len(scales)} scales. "
+            "Load it as it was saved, without a cast or a resize."
+        )
+    return formats.decode(formats.grouped([codes], codes.dtype), scales).view(-1)[: len(codes)]
+
+
+def encode_flat(name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = formats.encode(formats.grouped([values], torch.float32), MOMENTS[name])
+    return codes.view(-1)[: len(values)], scales
+
+
+def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
+    values = torch.empty_like(codes, dtype=torch.float32)
+    order = formats.address_order(values)
+    values.permute(order).view(-1).copy_(decode_flat(codes.permute(order).reshape(-1), scales))
+    return values
+
+
+def _encoded(name: str, values: Tensor, strides: Sequence[int]) -> tuple[Tensor, Tensor]:
+    codes = _laid_out(values.shape, strides, MOMENTS[name], values.device)
+    order = formats.address_order(codes)
+    flat, scales = encode_flat(name, values.to_dense().permute(order).reshape(-1))
+    codes.permute(order).view(-1).copy_(flat)
+    return codes, scales
+
+
+def _lies_as(codes: Tensor, strides: Sequence[int]) -> bool:
+    wanted = _laid_out(codes.shape, strides, codes.dtype, torch.device("meta"))
+    return codes.permute(formats.address_order(wanted)).is_contiguous()
+
+
+def _laid_out(
+    shape: torch.Size, strides: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Dense, and in the order of ``strides``. A state of another shape is refused later."""
+    fits = len(strides) == len(shape)
+    order = sorted(range(len(shape)), key=lambda dim: -strides[dim] if fits else 0)
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
