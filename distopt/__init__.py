@@ -8,6 +8,7 @@ from distopt.checkpoint import export, load, save
 from distopt.comm.communicator import Traffic
 from distopt.comm.sparse import all_reduce_sparse
 from distopt.comm.world import device, init, rank, world_size
+from distopt.ema import EMA
 from distopt.engine import config_class, schedules
 from distopt.engine.engine import Engine
 from distopt.engine.initializing import initialize
@@ -26,12 +27,19 @@ from distopt.optim.sgd import SGD
 from distopt.precision.scalers import DynamicLossScaler, LossScaler
 from distopt.rpc.optimizer import DistributedOptimizer
 from distopt.rpc.parameters import remote_parameters
-from distopt.zero import Memory, ZeroOptimizer, ZeroRedundancyOptimizer, estimate_memory
+from distopt.zero import (
+    Memory,
+    ZeroOptimizer,
+    ZeroRedundancyOptimizer,
+    estimate_memory,
+    register_elementwise,
+)
 
 if TYPE_CHECKING:
     from distopt.engine.config import Config
 
 __all__ = [
+    "EMA",
     "SGD",
     "Adam",
     "AdamW",
@@ -65,6 +73,7 @@ __all__ = [
     "load",
     "post_local_sgd",
     "rank",
+    "register_elementwise",
     "remote_parameters",
     "report",
     "save",

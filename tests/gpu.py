@@ -52,6 +52,7 @@ def files_with_gpu_tests():
 def plan(tiny):
     pytest = ["-m", "pytest", "--verbose", "--tb=short", "-p", "no:cacheprovider"]
     kernels, steps = ["-m", "tests.benchmarks.fused_steps"], ["-m", "tests.benchmarks.llama_steps"]
+    low_bit = ["-m", "tests.benchmarks.low_bit", "steps"]
     tests = [*pytest, "-m", "gpu", *files_with_gpu_tests()]
     contract = [*pytest, *CONTRACT_FILES]
     if tiny:
@@ -60,6 +61,7 @@ def plan(tiny):
             "tests": Part(tests, 120, excused=(NO_TESTS,)),
             "contract": Part([*contract, "-k", TINY_CONTRACT_CUT], 120),
             "kernels": Part([*kernels, *small], 120),
+            "low-bit": Part([*low_bit, "--elements", "4096", "--rounds", "2"], 120),
             "steps": Part([*steps, "tiny", "--tokens", "8", "--rounds", "1"], 120),
         }
     if importlib.util.find_spec("xdist"):
@@ -71,9 +73,10 @@ def plan(tiny):
     return {
         "steps-135M": Part([*steps, "135M"], 70),
         "steps-1.2B": Part([*steps, "1.2B"], 70),
-        "kernels": Part([*kernels, "--elements", "100000000", "--rounds", "15"], 70),
-        "contract": Part([*contract, "-k", cut], 130),
-        "tests": Part(tests, 170),
+        "kernels": Part([*kernels, "--elements", "100000000", "--rounds", "15"], 60),
+        "low-bit": Part([*low_bit, "--elements", "100000000"], 30),
+        "contract": Part([*contract, "-k", cut], 120),
+        "tests": Part(tests, 160),
     }
 
 

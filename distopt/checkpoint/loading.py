@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from distopt.checkpoint.averages import plan_average_load
 from distopt.checkpoint.models import OWN_BUFFERS, Apply, plan_model_load
 from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.reader import Reader
@@ -20,6 +21,7 @@ from distopt.checkpoint.things import Things, as_path, members_of
 from distopt.checkpoint.undo import Undo, model_may_refuse, optimizer_may_refuse
 from distopt.checkpoint.values import show
 from distopt.comm.control import name_ranks
+from distopt.ema import EMA
 from distopt.optim.ownership import mark_changed
 from distopt.optim.wrapper import parameters_of
 
@@ -41,6 +43,7 @@ class _Plan:
         optimizers: They fill the optimizers. Each step comes with the name of its thing.
         reads: They fill this rank's part of the weights.
         finishes: They run when the weights are whole.
+        averages: They fill the EMAs, last of all, when nothing can refuse any more.
         at_risk: What may have changed when the user's code refuses: "state" and "weights".
     """
 
@@ -49,6 +52,7 @@ class _Plan:
     optimizers: list[tuple[str, Apply]] = field(default_factory=list)
     reads: list[Apply] = field(default_factory=list)
     finishes: list[tuple[str, Apply]] = field(default_factory=list)
+    averages: list[Apply] = field(default_factory=list)
     at_risk: set[str] = field(default_factory=set)
 
 
@@ -187,7 +191,9 @@ def _plan(reader: Reader, things: Things, unread: Container[str]) -> _Plan:
         is_object = things.kinds.get(name) == "object"
         if name in unread or (not is_object and entry["kind"] != "value"):
             continue
-        if reader.has_mine(entry["value"]):
+        if is_object and isinstance(things.given[name], EMA):
+            plan.averages.append(plan_average_load(reader, things, name))
+        elif reader.has_mine(entry["value"]):
             found = plan.states if is_object else plan.values
             found[name] = reader.value(reader.mine(entry["value"]))
         else:
@@ -218,6 +224,8 @@ def _change(things: Things, plan: _Plan, job: Ranks) -> None:
     for _, sharded in sorted(things.sharded.items()):
         sharded.after_load(job.call)
     job.each("finishing", lambda: _offer(plan.finishes))
+    if plan.averages:
+        job.each("reading averages", lambda: [read() for read in plan.averages])
 
 
 def _mark_loaded(reader: Reader, things: Things) -> None:

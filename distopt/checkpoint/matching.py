@@ -12,6 +12,7 @@ from distopt.checkpoint.optimizers import MEMBERSHIP, innermost
 from distopt.checkpoint.reader import Reader
 from distopt.checkpoint.things import Things
 from distopt.checkpoint.values import show
+from distopt.optim.state_bits import with_bits_of
 
 # They say how this machine computes a step, and are no part of the training's state.
 _LOCAL_SETTINGS = ("foreach", "fused", "capturable", "differentiable")
@@ -47,6 +48,7 @@ def match_groups(
         else:
             reader.left_out.append(f"the settings of {show((name,))}")
             settings = own
+        settings = with_bits_of(own, settings)
         _check_class(name, type(stepping), saved["class"], defaults - {*settings, *_LOCAL_SETTINGS})
         # A later release of torch may have added settings.
         later = {key: own[key] for key in own if key in defaults and key not in settings}

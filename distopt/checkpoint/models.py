@@ -70,8 +70,8 @@ def drop_equal_buffers(entry: dict[str, Any]) -> None:
 def plan_weight_save(plan: SavePlan, things: Things, place: Place, param: Tensor) -> Node:
     if (weights := things.weights_of(param)) is None:
         return plan.encode(place, param)
-    span, values = weights.piece(param)
-    return plan.add(place, values, span=span, is_copy=not weights.is_divided)
+    values = weights.piece(param, to_keep=True)
+    return plan.add(place, values, span=weights.span(param), is_copy=not weights.is_divided)
 
 
 def plan_model_load(reader: Reader, things: Things, name: str) -> tuple[Apply, Apply]:
@@ -124,7 +124,7 @@ def plan_model_load(reader: Reader, things: Things, name: str) -> tuple[Apply, A
 
 def check_weight(reader: Reader, things: Things, source: str, target: Tensor) -> None:
     weights = things.weights_of(target)
-    reader.check(source, None if weights is None else weights.piece(target)[0])
+    reader.check(source, None if weights is None else weights.span(target))
 
 
 def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tensor]]) -> None:
@@ -132,7 +132,8 @@ def load_weights(reader: Reader, things: Things, fills: Iterable[tuple[str, Tens
     for source, target in fills:
         things.loaded.add(id(target))
         if (weights := things.weights_of(target)) is not None:
-            reader.read(source, *weights.piece(target))
+            reader.read(source, weights.span(target), values := weights.piece(target))
+            weights.set_piece(target, values)
         else:
             reader.fill(source, target)
             torch.autograd.graph.increment_version(target)
@@ -150,7 +151,7 @@ def _own_buffers(reader: Reader, name: str) -> dict[str, Node]:
 
 def _warn_if_rounded(things: Things, place: Place, param: Tensor) -> None:
     weights = things.weights_of(param)
-    if weights is not None and weights.piece(param)[1].dtype != param.dtype:
+    if weights is not None and weights.has_wider_master(param):
         warnings.warn(
             f"The state dict of {show(place[:1])} holds copies of its 16-bit weights, so they are "
             "saved without their fp32 masters. Let it return the weights themselves.",

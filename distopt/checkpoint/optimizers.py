@@ -92,7 +92,7 @@ class _Writer:
         entry["state"] = Leaf({"dict": pairs}) if leads else ELSEWHERE
         # With no model in the checkpoint, nothing else would hold the masters.
         weights = self._things.weights_of(param) if entry["name"] is None else None
-        if weights is not None and weights.piece(param)[1].dtype != param.dtype:
+        if weights is not None and weights.has_wider_master(param):
             entry["master"] = Leaf(plan_weight_save(plan, self._things, (*place, "master"), param))
         return entry
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from distopt.checkpoint.averages import plan_average_save
 from distopt.checkpoint.changed import find_changed
 from distopt.checkpoint.folder import Replacement, make_folder
 from distopt.checkpoint.journal import shard_name
@@ -20,6 +21,7 @@ from distopt.checkpoint.ranks import Ranks
 from distopt.checkpoint.shards import WriteResult, in_background, write_shard
 from distopt.checkpoint.tensors import fingerprint
 from distopt.checkpoint.things import Things, as_path, members_of
+from distopt.ema import EMA
 from distopt.optim.ownership import mark_changed
 
 
@@ -154,6 +156,9 @@ def _fill_in(plan: SavePlan, things: Things, left_out: Set[int], rank: int) -> N
         plan.things[name] = plan_optimizer_save(plan, things, name)
     for kind in ("object", "value"):
         for name, thing in things.of_kind(kind).items():
+            if isinstance(thing, EMA):
+                plan.things[name] = plan_average_save(plan, things, name)
+                continue
             value = thing.state_dict() if kind == "object" else thing
             plan.things[name] = {"kind": kind, "value": Leaf(plan.encode((name,), value))}
 

@@ -10,13 +10,15 @@ from torch.optim import Optimizer
 
 from distopt.checkpoint.matching import Group, match_groups, match_members
 from distopt.checkpoint.models import Apply, check_weight, load_weights
-from distopt.checkpoint.optimizers import MEMBERSHIP
+from distopt.checkpoint.optimizers import MEMBERSHIP, innermost
 from distopt.checkpoint.reader import Reader, differs_by_rank, tensor_name
 from distopt.checkpoint.tensors import DTYPES
 from distopt.checkpoint.things import Things, members_of
 from distopt.checkpoint.values import Node, show
 from distopt.comm.cpu import HeapTrimmer
 from distopt.comm.streams import HOST
+from distopt.optim import state_bits
+from distopt.optim.base import ShardableOptimizer, bits_for
 from distopt.zero import ShardedParameter, ShardedState, Span
 
 
@@ -110,8 +112,8 @@ class _Plan:
 
     def _can_drop_state(self) -> bool:
         """Another class's ``load_state_dict`` may need the old state, or refuse the new."""
-        loads_as_torch_does = type(self._optimizer).load_state_dict is Optimizer.load_state_dict
-        return self._sharded is not None or loads_as_torch_does
+        known = (Optimizer.load_state_dict, ShardableOptimizer.load_state_dict)
+        return self._sharded is not None or type(self._optimizer).load_state_dict in known
 
     def _new_states(self) -> dict[int, Any]:
         if self._can_drop_state():
@@ -151,11 +153,51 @@ class _Plan:
             if not isinstance(node, dict) or "dict" not in node:
                 states[id(param)] = self._reader.value(node)
             elif node["dict"]:
-                state = states[id(param)] = {}
-                for key_node, value in node["dict"]:
-                    key = self._reader.value(key_node)
-                    state[key] = self._read_entry(group, param, entry, key, value, only_check)
+                nodes = {self._reader.value(key): value for key, value in node["dict"]}
+                bits = bits_for(innermost(self._optimizer), group.live)
+                other = self._in_other_format(param, nodes, bits)
+                state = states[id(param)] = {
+                    key: self._read_entry(group, param, entry, key, value, only_check)
+                    for key, value in nodes.items()
+                    if key not in other
+                }
+                if bits is not None and other:
+                    state |= self._read_converted(param, other, bits, only_check)
         return states
+
+    def _in_other_format(
+        self, param: Tensor, nodes: dict[Any, Node], bits: int | None
+    ) -> dict[str, Node]:
+        """The moments that were saved in other bits, or as codes in groups of another order."""
+        if bits is None or (self._sharded is not None and not self._sharded.holds(param)):
+            return {}
+        keys = []
+        for name in state_bits.MOMENTS:
+            if (codes := tensor_name(nodes.get(state_bits.CODES[name]))) is not None:
+                saved = self._reader.span(codes)
+                if bits == 32 or saved.order != self._layout_of(param, saved).order:
+                    keys += [state_bits.CODES[name], state_bits.SCALES[name]]
+            elif bits == 8 and nodes.get(name) is not None:
+                keys.append(name)
+        return {key: nodes[key] for key in keys if key in nodes}
+
+    def _read_converted(
+        self, param: Tensor, nodes: dict[str, Node], bits: int, only_check: bool
+    ) -> dict[str, Tensor]:
+        """One parameter's moments are whole on the host for this, since groups may span shards."""
+        reader, sharded = self._reader, self._sharded
+        saved = {key: reader.decode(node, reader.whole) for key, node in nodes.items()}
+        layout = self._layout_of(param, Span.of(next(iter(saved.values())).to_dense()))
+        strides = layout.shaped(torch.empty(len(layout.elements), device="meta")).stride()
+        device, stepped = sharded.stepped_as(param) if sharded else (param.device, param.dtype)
+        state = {}
+        for key, whole in state_bits.converted(saved, bits, strides).items():
+            if sharded is not None and (span := sharded.span(param, key, whole)) is not None:
+                _check_shape(repr(key), tuple(whole.shape), span)
+                whole = span.flattened(whole)
+            if not only_check:
+                state[key] = whole.to(device, state_bits.DTYPES.get(key, stepped), copy=True)
+        return state
 
     def _read_entry(
         self,
@@ -173,6 +215,7 @@ class _Plan:
         span = None if sharded is None else sharded.span(param, key, sketch)
         device, stepped = sharded.stepped_as(param) if sharded else (param.device, param.dtype)
         casts = DTYPES[entry["dtype"]] != stepped and self._can_drop_state()
+        casts &= key not in state_bits.SCALE_KEYS
         if key == "step":
             # As torch has it: a kernel wants the count beside the weights, and in fp32.
             casts = bool(group.settings.get("fused") or group.settings.get("capturable"))

@@ -135,6 +135,11 @@ class Things:
         """Whether all ranks train it as one, so that it can't take values that differ by rank."""
         return sharded.comm.channel is self._ranks.channel and self._ranks.size > 1
 
+    def check_in_reach(self, weights: ShardView, name: str) -> None:
+        """Raise unless these ranks have all of its shards between them."""
+        if weights.comm.channel is not self._ranks.channel:
+            raise self._out_of_reach(show((name,)))
+
     def _survey(self) -> dict[int, ShardView]:
         if not isinstance(self.given, Mapping):
             raise TypeError(

@@ -43,6 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--offload", action="store_true", help="keep the optimizer's share in host memory"
     )
+    parser.add_argument(
+        "--offload-all", action="store_true", help="and at stage 3 the weights' shards too"
+    )
+    parser.add_argument(
+        "--state-bits", type=int, choices=(32, 8), default=32, help="of the optimizer's state"
+    )
+    parser.add_argument(
+        "--master-bits", type=int, choices=(32, 24), default=32, help="24 needs --dtype bf16"
+    )
+    parser.add_argument(
+        "--grad-dtype", choices=("fp32", "bf16"), default="fp32", help="of the gradients"
+    )
 
 
 def parse_count(text: str) -> int:
@@ -66,7 +78,7 @@ def parse_count(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     columns = ["weights", "gradients", "optimizer", "buffers", "total"]
-    if arguments.offload:
+    if offload := arguments.offload or arguments.offload_all:
         columns.append("offloaded")
     rows = []
     for stage in STAGES:
@@ -78,7 +90,10 @@ def run(arguments: argparse.Namespace) -> None:
                 stage=stage,
                 dtype=DTYPES[arguments.dtype],
                 optimizer=arguments.optimizer,
-                offload=arguments.offload,
+                offload="all" if arguments.offload_all and stage == 3 else offload,
+                state_bits=arguments.state_bits,
+                master_bits=arguments.master_bits,
+                grad_dtype=DTYPES[arguments.grad_dtype],
             )
         except ValueError as error:
             raise CommandError(error) from error
@@ -90,6 +105,6 @@ def run(arguments: argparse.Namespace) -> None:
     )
     print(format_table(["stage", *columns], rows))
     print("\nStage 0 is plain data parallelism. 1 GB is 10^9 bytes.")
-    if arguments.offload:
+    if offload:
         print("The total is on the device. What is offloaded is in host memory, for each rank.")
     print("Activations are not counted: they depend on the batch, and come on top.")

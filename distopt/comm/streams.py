@@ -1,5 +1,7 @@
 """The streams of a device. On the CPU the same lines run, and nothing is concurrent."""
 
+import mmap
+import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -12,6 +14,7 @@ from distopt.comm.handles import Handle
 HOST = torch.device("cpu")
 
 _T = TypeVar("_T")
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 class MainStreams:
@@ -65,22 +68,47 @@ class SideStream:
         self._device = device
         self._runtime = torch.get_device_module(device)
         self._stream = self._runtime.Stream() if device == HOST else self._runtime.Stream(device)
+        self._unawaited = Handle()
 
     def host_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """For a moment. torch keeps such buffers for the next use, in powers of two."""
         return torch.empty(numel, dtype=dtype, device=HOST, pin_memory=self._device != HOST)
 
-    def copy(self, target: torch.Tensor, source: torch.Tensor) -> Handle:
-        """Start the copy after all work that the current stream has been given."""
+    def lasting_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """Pinned to the page, where torch would round up to as much as twice the size."""
+        if self._device.type != "cuda" or not numel:
+            return self.host_buffer(numel, dtype)
+        with torch.cuda.device(self._device):
+            return pinned(numel, dtype, self._stream)
+
+    def copy(
+        self, target: torch.Tensor, source: torch.Tensor, then: Callable[[], Handle] = Handle
+    ) -> Handle:
+        """Start the copy after all work that the current stream has been given.
+
+        Args:
+            then: Starts work that needs the copy, such as a collective. The computation goes on.
+        """
         self._stream.wait_stream(self._runtime.current_stream(self._device))
         with self._runtime.stream(self._stream):
             target.copy_(source, non_blocking=True)
+            following = then()
         copied = self._stream.record_event()
-        return Handle(
-            lambda: self._runtime.current_stream(self._device).wait_event(copied), target, source
-        )
+
+        def finish() -> None:
+            self._runtime.current_stream(self._device).wait_event(copied)
+            following.wait()
+
+        return Handle(finish, target, source)
+
+    def copy_unawaited(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """For a target that only this stream reads, and the host after ``synchronize``."""
+        self._unawaited.wait()
+        self._unawaited = self.copy(target, source)
 
     def synchronize(self) -> None:
         """Block until the host may touch the memory of every copy so far."""
+        self._unawaited.wait()
         if self._device != HOST:
             self._stream.synchronize()
 
@@ -89,3 +117,30 @@ class SideStream:
         self.copy(target, source).wait()
         self.synchronize()
         return target
+
+
+class _PinnedPages(mmap.mmap):
+    """They are unpinned before they go back to the system."""
+
+    unpin: Callable[[], object] | None = None
+
+    def __del__(self) -> None:
+        if self.unpin is not None:
+            self.unpin()
+
+
+def pinned(numel: int, dtype: torch.dtype, stream: Any) -> torch.Tensor:
+    """Host memory that only ``stream`` copies from and to."""
+    pages = _PinnedPages(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY)
+    tensor = torch.frombuffer(pages, dtype=dtype)
+    runtime, address, owner = torch.cuda.cudart(), tensor.data_ptr(), os.getpid()
+    torch.cuda.check_error(runtime.cudaHostRegister(address, tensor.nbytes, _FOR_ALL_DEVICES))
+
+    def unpin() -> None:
+        # A forked worker of a DataLoader must not call CUDA.
+        if os.getpid() == owner:
+            stream.synchronize()
+            runtime.cudaHostUnregister(address)
+
+    pages.unpin = unpin
+    return tensor

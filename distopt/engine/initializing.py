@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -230,7 +231,8 @@ def _wrap(
     groups: Groups,
     sync_buffers: SyncBuffers,
 ) -> EngineOptimizer:
-    stage = config.zero_optimization.stage
+    zero = config.zero_optimization
+    stage, offloads_weights = zero.stage, zero.stage == 3 and zero.offload_param.device == "cpu"
     if config.sparse_gradients and stage < 3:
         _make_embeddings_sparse(model, optimizers)
     return EngineOptimizer(
@@ -241,7 +243,8 @@ def _wrap(
         reduce_dtype=wire_dtype(config),
         max_grad_norm=config.gradient_clipping or None,
         loss_scaler=build_scaler(config, world.device()) if optimizers else None,
-        offload=config.zero_optimization.offload_optimizer.device == "cpu",
+        offload="all" if offloads_weights else zero.offload_optimizer.device == "cpu",
+        grad_dtype=torch.bfloat16 if config.data_types.grad_accum_dtype == "bf16" else None,
         device=world.device(),
         bucket_mb=_bucket_mb(config, model),
         process_group=groups.data,

@@ -1,17 +1,16 @@
 """``launch``: run a function on several ranks of this machine."""
 
-import contextlib
 import math
 import multiprocessing
 import numbers
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from distopt.comm.cores import within_quota
 from distopt.comm.devices import available_devices
 from distopt.comm.environment import check_count, read_placement
 from distopt.comm.timeout import timeout_seconds
@@ -79,7 +78,8 @@ def launch(
     placed = tuple(devices[rank % len(devices)] for rank in range(world_size))
     call = shipping.pack_call(fn, args)
     environment = current_environment()
-    threads = threads_per_rank(environment.get("OMP_NUM_THREADS"), _usable_cores(), world_size)
+    cores = within_quota(torch.get_num_threads())
+    threads = threads_per_rank(environment.get("OMP_NUM_THREADS"), cores, world_size)
     with launch_folder() as folder:
         setups = [
             Setup(
@@ -113,15 +113,6 @@ def threads_per_rank(omp_num_threads: str | None, cores: int, world_size: int) -
     """The user's ``OMP_NUM_THREADS``, or else an equal share of the cores."""
     chosen = (omp_num_threads or "").split(",")[0].strip()
     return max(1, int(chosen) if chosen.isdecimal() else cores // world_size)
-
-
-def _usable_cores() -> int:
-    cores = torch.get_num_threads()
-    # A container, such as Binder's, sees all the host's cores but may use only its quota.
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
 
 
 def _check_arguments(fn: Any, world_size: Any, timeout: Any) -> None:

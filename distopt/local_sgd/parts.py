@@ -52,15 +52,23 @@ class ShardedPart(Part):
     def __init__(self, params: Sequence[Tensor], view: ShardView) -> None:
         super().__init__(params)
         self._view = view
+        self._values: dict[Tensor, Tensor] = {}
 
     def open(self, phase: str) -> None:
         self._view.catch_up(phase, collective=True, to_write=True)
+        self._values.clear()
 
     def value(self, param: Tensor) -> Tensor:
         # Without a master, ZeRO has never stepped it.
-        return self._view.piece(param)[1] if self._view.has_master(param) else torch.empty(0)
+        if not self._view.has_master(param):
+            return torch.empty(0)
+        if param not in self._values:
+            self._values[param] = self._view.piece(param)
+        return self._values[param]
 
     def write(self) -> None:
+        while self._values:
+            self._view.set_piece(*self._values.popitem())
         self._view.write(set(map(id, self.params)), "weights")
 
     def place(self) -> Place:

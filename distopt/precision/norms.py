@@ -57,6 +57,6 @@ def _by_kind(pieces: Sequence[Tensor | None]) -> Iterable[dict[int, Tensor]]:
 
 
 def _norms(alike: list[Tensor], order: float, *, fused: bool) -> Tensor:
-    if fused and order == 2 and alike[0].dtype == torch.float32:
+    if fused and order == 2 and alike[0].dtype in (torch.float32, torch.bfloat16):
         return kernels_for(alike[0].device, fused=True).sums_of_squares(alike).sqrt()
     return torch.stack(torch._foreach_norm(alike, order, dtype=master_dtype(alike[0].dtype)))

@@ -18,7 +18,7 @@ from distopt.zero.shard_view import (
     Span,
     without_gathering,
 )
-from distopt.zero.wrapped import is_wrapped, steps_whole_tensors
+from distopt.zero.wrapped import is_wrapped, register_elementwise, steps_whole_tensors
 
 __all__ = [
     "STATE_TENSORS",
@@ -34,6 +34,7 @@ __all__ = [
     "default_capacity",
     "estimate_memory",
     "is_wrapped",
+    "register_elementwise",
     "sparse_embeddings",
     "steps_whole_tensors",
     "without_gathering",

@@ -208,7 +208,7 @@ class GradientHooks(Participant):
             else:
                 run.advance()
         # It has to wait, and autograd's tensors would be a second copy of its gradients.
-        if is_complete and bucket.in_place and bucket.has_unreduced:
+        if is_complete and bucket.has_unreduced and bucket.has_whole_grad():
             bucket.accumulate()
 
     def _fingerprint(self) -> Fingerprint:

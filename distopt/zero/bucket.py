@@ -20,6 +20,7 @@ from torch import Tensor
 from distopt.comm.communicator import Cargo, Communicator, Wire
 from distopt.comm.handles import Handle
 from distopt.comm.streams import HOST, SideStream
+from distopt.optim.kernels import formats
 from distopt.precision.masters import absorb_edits, master_dtype
 from distopt.zero.layout import join_adjacent, overlap, shard_range
 from distopt.zero.params import Options, ParamInfo
@@ -42,15 +43,17 @@ class Bucket:
     Attributes:
         places: Where each parameter's elements lie in this rank's shard.
         full: All the weights, as the model computes with them. None while ``SHARDED``.
-        shard: This rank's weights on the device: a view of ``full``, or at stage 3 what ``full``
-            is gathered from. There it is the master itself, unless that is offloaded.
+        shard: This rank's weights: a view of ``full``, or at stage 3 what ``full`` is gathered
+            from. There it is the master itself, unless that is offloaded.
         master: This rank's weights as the optimizer updates them. None while all are frozen.
+        correction: For masters of 24 bits, the 8 that ``master`` lacks. That is then in bf16.
         grad: This rank's shard of the true gradient, once nothing is left to reduce.
         grads: Each parameter's part of ``grad``.
         has_unreduced: Whether this rank has added a gradient since the last ``reduce_grads``.
         in_place: Whether the whole gradient is kept, and is reduced where it lies.
         check_replaced: Raises if parameters with new ``.data`` may not be copied back in.
         stream: Copies to and from the host, if the master is offloaded.
+        shard_on_host: Whether the shard is offloaded too.
     """
 
     def __init__(
@@ -67,6 +70,9 @@ class Bucket:
         self.comm, self.stream, self.shards = comm, stream, options.shards(comm.size)
         self.unit, self.device, self.dtype = infos[0].unit, infos[0].device, infos[0].dtype
         self.master_dtype = master_dtype(self.dtype) if options.has_masters else self.dtype
+        self.grad_dtype = options.grad_dtype_for(self.dtype)
+        self._splits, self.shard_on_host = options.splits(self.dtype), options.offload == "all"
+        # While they travel, when they are in the masters' dtype.
         self.grad_bytes = length * self.master_dtype.itemsize
         self.own = shard_range(length, self.shards, comm.rank % self.shards)
         self.places = {info: overlap(info.span, self.own, origin=self.own.start) for info in infos}
@@ -78,6 +84,7 @@ class Bucket:
         self.full: Tensor | None = None
         self.shard = self.empty(0)
         self.master: Tensor | None = None
+        self.correction: Tensor | None = None
         # On the host: the master as it was before the user's edits since the last step.
         self._unedited: Tensor | None = None
         self._gather = Handle()
@@ -119,8 +126,11 @@ class Bucket:
             self.comm.broadcast(values).wait()
         if replicated:
             self.state, self.full = State.REPLICATED, values.to(self.dtype)
-            self.shard = self.own_part(self.full)
+            self.shard, self.shard_on_host = self.own_part(self.full), False
             self.bind()
+        elif self.stream is not None and self.shard_on_host:
+            self.shard = self.stream.lasting_buffer(len(self.own), self.dtype)
+            self.shard.copy_(self.own_part(values))
         else:
             self.shard = self.own_part(values).to(self.dtype, copy=True)
         if trainable:
@@ -133,8 +143,12 @@ class Bucket:
         else:
             # Outside training, the whole model may be gathered at once.
             full = self.empty(self.length, dtype)
+        start = Handle if self.shards == 1 else partial(self.comm.all_gather, full, cargo)
+        if self.stream is not None and self.shard_on_host and cargo == "weights":
+            return full, self.stream.copy(self.own_part(full), shard, then=start)
+        self._await_shard()
         self.own_part(full).copy_(shard)
-        return full, Handle() if self.shards == 1 else self.comm.all_gather(full, cargo)
+        return full, start()
 
     def unshard(self, cargo: Cargo) -> None:
         """Start the all-gather of stage 3. Collective."""
@@ -156,7 +170,9 @@ class Bucket:
     def keep_edits(self, *, undoable: bool = False) -> None:
         """At stage 3, bring the user's edits to the whole copy into the shard."""
         weights = self.own_part(self.wait_weights())
-        if undoable and self.shard is self.master:
+        if self.stream is not None and self.shard_on_host:
+            self.stream.copy_unawaited(self.shard, weights)
+        elif undoable and self.shard is self.master:
             self._absorb(weights, undoable=True)
         else:
             absorb_edits(self.shard, weights)
@@ -207,35 +223,68 @@ class Bucket:
     # Masters
 
     def add_master(self, values: Tensor) -> None:
-        if self.stream is not None:
-            self.master = self.stream.host_buffer(len(values), self.master_dtype).copy_(values)
-        elif self.dtype == self.master_dtype:
+        self._await_shard()
+        home = self.device if self.stream is None else HOST
+        dtype = self.dtype if self._splits else self.master_dtype
+        if self._splits:
+            self.correction = formats.split(values.float())[1].to(home)
+        if dtype == self.dtype and (self.stream is None or self.shard_on_host):
             self.master = self.shard
         else:
-            self.master = values.to(self.master_dtype, copy=True)
-            if self.state is not State.REPLICATED:
+            self.master = values.to(home, dtype, copy=True)
+            if self.state is not State.REPLICATED and self.stream is None:
                 self.shard = self.master
 
     def master_piece(self, info: ParamInfo) -> Tensor:
-        """A view of this rank's elements of a parameter: of the master, where there is one."""
+        """A view of this rank's elements of a parameter, as the optimizer steps them."""
         return (self.shard if self.master is None else self.master)[self.places[info]]
+
+    def master_values(self, info: ParamInfo | None = None) -> Tensor:
+        """This rank's weights, or a parameter's, with all their bits. A view, unless split."""
+        place = slice(None) if info is None else self.places[info]
+        self._await_shard()
+        stored = (self.shard if self.master is None else self.master)[place]
+        return stored if self.correction is None else formats.join(stored, self.correction[place])
+
+    def set_master(self, values: Tensor, info: ParamInfo | None = None) -> None:
+        """``write_master`` then sets the weights."""
+        place = slice(None) if info is None else self.places[info]
+        self._await_shard()
+        if self.correction is not None:
+            values, correction = formats.split(values.float())
+            self.correction[place] = correction
+        stored = (self.shard if self.master is None else self.master)[place]
+        if not stored.is_set_to(values):
+            stored.copy_(values)
+
+    def has_wider_master(self) -> bool:
+        return self.master is not None and self.master_dtype != self.dtype
 
     def has_rounded_copy(self) -> bool:
         """Whether the shard holds the master again, in 16 bits."""
         return self.master is not None and self.master.dtype != self.shard.dtype
 
-    def read_master(self, *, undoable: bool = False) -> Tensor:
-        """This rank's weights at their best, with the user's edits to the model brought in.
+    def read_master(self, *, undoable: bool = False) -> None:
+        """Bring the user's edits to the model into the master.
 
         Args:
             undoable: If an edited weight is put back before the next step, as after evaluating a
                 moving average, its master gets its extra bits back. This waits for the device.
         """
-        if self.master is None or self.master is self.shard:
-            return self.shard
-        weights = self.shard if self.stream is None else self.stream.to_host(self.shard)
-        self._absorb(weights, undoable=undoable)
-        return self.master
+        self._await_shard()
+        if self.master is not None and self.master is not self.shard:
+            with_master = self.stream is None or self.shard_on_host
+            weights = self.shard if with_master else self._shard_to_host()
+            self._absorb(weights, undoable=undoable)
+
+    def _await_shard(self) -> None:
+        """Before the host touches it."""
+        if self.stream is not None and self.shard_on_host:
+            self.stream.synchronize()
+
+    def _shard_to_host(self) -> Tensor:
+        assert self.stream is not None
+        return self.stream.to_host(self.shard)
 
     def has_undoable_edits(self) -> bool:
         return self._unedited is not None
@@ -254,7 +303,7 @@ class Bucket:
 
     def write_master(self, changed: Sequence[ParamInfo], cargo: Cargo) -> Handle:
         """Round the master into the weights, on every rank. Collective."""
-        if self.master is not None and self.stream is not None:
+        if self.master is not None and self.stream is not None and not self.shard_on_host:
             rounded = self.stream.host_buffer(len(self.master), self.dtype).copy_(self.master)
             self.stream.copy(self.shard, rounded).wait()
         elif self.master is not None and self.master is not self.shard:
@@ -274,19 +323,22 @@ class Bucket:
     def on_host(self) -> Iterator[Tensor]:
         """The shard beside its offloaded master, for a step to read and write."""
         assert self.stream is not None
-        on_host = self.stream.to_host(self.shard)
-        yield on_host
-        self.stream.copy(self.shard, on_host).wait()
+        if self.shard_on_host:
+            self._await_shard()
+            yield self.shard
+        else:
+            yield (on_host := self._shard_to_host())
+            self.stream.copy(self.shard, on_host).wait()
 
     # Gradients
 
     def allocate_grads(self) -> None:
         if self.in_place:
-            self._whole = self.empty(self.length, self.master_dtype)
+            self._whole = self.empty(self.length, self.grad_dtype)
             self.grad = self.own_part(self._whole)
         else:
-            allocate = self.empty if self.stream is None else self.stream.host_buffer
-            self.grad = allocate(len(self.own), self.master_dtype)
+            allocate = self.empty if self.stream is None else self.stream.lasting_buffer
+            self.grad = allocate(len(self.own), self.grad_dtype)
         self.grads = {info: self.grad[place] for info, place in self.places.items()}
         #: The same elements, in as few tensors as the padding between them allows.
         self.grad_runs = [self.grad[run] for run in join_adjacent(self.places.values())]
@@ -318,17 +370,20 @@ class Bucket:
         self._local[info] = grad if grad.layout == torch.strided else grad.to_dense()
         self._factor, self.has_unreduced = factor, True
 
+    def has_whole_grad(self) -> bool:
+        return self._whole is not None
+
     def accumulate(self) -> Tensor:
         """Add the waiting gradients into the whole buffer, and return that."""
         local, self._local = self._local, {}
         if self.in_place:
             is_empty = self._reopen()
         elif is_empty := self._whole is None:
-            self._whole = self.empty(self.length, self.master_dtype)
+            self._whole = self.empty(self.length, self.grad_dtype)
         assert self._whole is not None
         if is_empty:
             self._copy_in(local, self._factor, 0, self._whole)
-        elif local and self.dtype == self.master_dtype:
+        elif local and self.dtype == self.grad_dtype:
             places = dict(zip(self.infos, self.views(self._whole), strict=True))
             torch._foreach_add_([places[i] for i in local], [*local.values()], alpha=self._factor)
         elif local:
@@ -351,7 +406,7 @@ class Bucket:
             copy_in, self._local = partial(self._copy_in, self._local, self._factor), {}
         else:
             copy_in, self._whole = partial(_copy_from, self.accumulate()), None
-        if self._is_empty and self.stream is None:
+        if self._is_empty and self.stream is None and self.grad_dtype == self.master_dtype:
             self._arriving = self.grad
         else:
             self._arriving = comm.pool.take(len(self.own), self.master_dtype, self.device)
@@ -372,14 +427,14 @@ class Bucket:
         if self.in_place or arrived is self.grad:
             return Handle()
         if self.stream is None:
-            self.grad.add_(arrived)
+            (self.grad.copy_ if was_empty else self.grad.add_)(arrived)
             return Handle()
         if not was_empty:
             # Summed on the device, so that backward never waits for the host.
-            earlier = torch.empty_like(arrived)
+            earlier = torch.empty_like(arrived, dtype=self.grad_dtype)
             self.stream.copy(earlier, self.grad).wait()
             arrived.add_(earlier)
-        return self.stream.copy(self.grad, arrived)
+        return self.stream.copy(self.grad, arrived.to(self.grad_dtype))
 
     def clear_grads(self) -> None:
         """Forget all gradients, with no kernel."""

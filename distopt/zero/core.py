@@ -22,6 +22,7 @@ from distopt.zero.gradients import Gradients
 from distopt.zero.guards.checks import (
     HYPERPARAMETERS,
     MODEL,
+    check_master_bits,
     check_membership,
     check_sparse,
     check_tensors,
@@ -99,6 +100,8 @@ class Core:
         try:
             with self.comm.checking("add_param_group()") as same:
                 optimizer.add_param_group(group)
+                for each, stepper in self.wrapped:
+                    stepper.check_groups(each)
                 new = self._new_params()
                 buffers = self._buffers_beside(new)
                 same[MODEL] = describe_layout(new) | {
@@ -306,11 +309,10 @@ class ZeroCore(Core):
         check_sparse(self.model, self.optimizers, sharded.options.stage)
         held = (param for each in self.optimizers for param in parameters_of(each))
         new = {id(param) for param in held if sharded.info_of(param) is None}
-        if not new:
-            return []
         dtype, kept = sharded.options.dtype, sharded.options.keep_in_fp32
-        infos = collect_params(self.model, dtype=dtype, only=new, keep_in_fp32=kept)
+        infos = collect_params(self.model, dtype=dtype, only=new, keep_in_fp32=kept) if new else []
         check_tensors(infos, sharded.options)
+        check_master_bits(self.optimizers, [*sharded.infos, *infos], sharded.options)
         return infos
 
     def _add_params(self, infos: Sequence[ParamInfo]) -> None:

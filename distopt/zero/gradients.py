@@ -9,6 +9,7 @@ from torch import Tensor
 
 from distopt.comm.control import ControlChannel
 from distopt.comm.summaries import from_masks, to_mask
+from distopt.precision.masters import master_dtype
 from distopt.precision.scalers import LossScaler
 from distopt.zero.bucket import Bucket
 from distopt.zero.params import ParamInfo, mask_of
@@ -155,7 +156,7 @@ class Gradients:
         for piece in self.pieces(infos, joined=True):
             alike[piece.device, piece.dtype].append(piece)
         for (device, dtype), pieces in alike.items():
-            torch._foreach_mul_(pieces, factor.reshape(()).to(device, dtype))
+            torch._foreach_mul_(pieces, factor.reshape(()).to(device, master_dtype(dtype)))
         self.norms.clear()
 
     def multiply_later(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:

@@ -23,7 +23,8 @@ _LARGEST_DEFAULT_BYTES = 2**25
 class Item:
     """A tensor to place. Only items of one ``kind`` share a bucket.
 
-    An item with a ``row_length`` gets a bucket of its own, which is cut between rows.
+    An item with a ``row_length`` gets a bucket of its own, which is cut between rows. Any item is
+    cut only at multiples of its ``alignment``.
     """
 
     numel: int
@@ -31,6 +32,7 @@ class Item:
     gradient_bytes: int
     kind: Hashable
     row_length: int = 0
+    alignment: int = 1
 
 
 @dataclass
@@ -116,7 +118,8 @@ def _is_full(plan: Plan, item: Item, capacity: int) -> bool:
 
 
 def _alignment(item: Item) -> int:
-    return math.lcm(max(ALIGNMENT_BYTES // item.weight_bytes, 1), item.row_length or 1)
+    a_vector = max(ALIGNMENT_BYTES // item.weight_bytes, 1)
+    return math.lcm(a_vector, item.row_length or 1, item.alignment)
 
 
 def _round_up(count: int, multiple: int) -> int:

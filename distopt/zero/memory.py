@@ -10,13 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from distopt.optim.kernels.formats import GROUP, SCALE_DTYPES, count_groups
 from distopt.precision.masters import master_dtype
 from distopt.zero.bucket import Bucket, State
 from distopt.zero.core import ZeroCore
-from distopt.zero.guards.checks import check_model
+from distopt.zero.guards.checks import check_has_split, check_model
 from distopt.zero.layout import assign_owners, may_fly, overlap, shard_range
 from distopt.zero.params import (
     ROOT_UNIT,
+    Offload,
     Options,
     ParamInfo,
     bucketed,
@@ -50,6 +52,8 @@ STATE_TENSORS = {
     "rprop": 2,
 }
 _STEPPED_WHOLE = {"muon", "adafactor"}
+# Those that distopt has kernels for. All but LAMB can keep their state in 8 bits.
+_OURS = {"adamw", "adam", "amsgrad", "sgd", "sgd-momentum", "lamb"}
 
 # A transformer's block holds about 12 square matrices, and its width is about 128 times its depth.
 _MATRICES_A_BLOCK, _WIDTH_A_BLOCK = 12, 128
@@ -62,12 +66,12 @@ class Memory:
 
     Attributes:
         weights: The model's parameters. At stage 3, this rank's shards of them.
-        gradients: Where gradients add up, in fp32 for a 16-bit model.
-        optimizer: The optimizer's state, and the master weights if they are a separate copy.
+        gradients: Where gradients add up, in fp32 for a 16-bit model unless ``grad_dtype`` is set.
+        optimizer: The optimizer's state, and what the master weights take beyond ``weights``.
         buffers: The model's own buffers, and room for what is held only for a moment: the buckets
             that are on their way, and at stage 3 the gathered units. Worked out from the layout.
         total: The sum of the four.
-        offloaded: What ``offload=True`` keeps in host memory. Not part of ``total``.
+        offloaded: What ``offload`` keeps in host memory. Not part of ``total``.
 
     Example:
         >>> import torch, distopt
@@ -98,10 +102,12 @@ def measure(core: ZeroCore) -> Memory:
     held = sum(
         (b.wait_weights() if b.state is State.REPLICATED else b.shard).nbytes for b in buckets
     )
+    on_host = sum(b.shard.nbytes for b in buckets if b.shard_on_host)
     loose = sum(info.param.nbytes for info in sharded.infos if info.bucket is None)
     masters = sum(
         b.master.nbytes for b in buckets if b.master is not None and b.master is not b.shard
     )
+    masters += sum(b.correction.nbytes for b in buckets if b.correction is not None)
     state = [
         leaf for each in core.optimizers for leaf in tree_leaves(list(local_state(each).values()))
     ]
@@ -109,9 +115,11 @@ def measure(core: ZeroCore) -> Memory:
         each.stepper for each in core.wrapped if isinstance(each.stepper, WholeTensorStepper)
     ]
     return _add_up(
-        weights=held + loose,
+        weights=held + loose - on_host,
+        weights_on_host=on_host,
         gradients=sum(
-            b.grad_bytes if b.in_place else b.grad.nbytes for b in core.gradients.buckets
+            (b.length if b.in_place else len(b.own)) * b.grad.itemsize
+            for b in core.gradients.buckets
         ),
         # Step counts are left out: there is one a tensor, mostly on the host.
         optimizer=masters + sum(t.nbytes for t in state if isinstance(t, Tensor) and t.dim()),
@@ -132,9 +140,18 @@ def _extent(bucket: Bucket) -> _Extent:
     return _Extent(length, bucket.dtype, bucket.unit, bucket.master is not None)
 
 
-def _add_up(*, weights: int, gradients: int, optimizer: int, buffers: int, offload: bool) -> Memory:
+def _add_up(
+    *,
+    weights: int,
+    weights_on_host: int,
+    gradients: int,
+    optimizer: int,
+    buffers: int,
+    offload: Offload,
+) -> Memory:
     if offload:
-        return Memory(weights, 0, 0, buffers, weights + buffers, gradients + optimizer)
+        offloaded = weights_on_host + gradients + optimizer
+        return Memory(weights, 0, 0, buffers, weights + buffers, offloaded)
     return Memory(weights, gradients, optimizer, buffers, weights + gradients + optimizer + buffers)
 
 
@@ -174,9 +191,12 @@ def estimate_memory(
     dtype: torch.dtype | None = None,
     optimizer: str | None = "adamw",
     reduce_dtype: torch.dtype | None = None,
-    offload: bool = False,
+    offload: Offload = False,
     units: UnitChoice | None = None,
     bucket_mb: float | None = None,
+    grad_dtype: torch.dtype | None = None,
+    master_bits: int = 32,
+    state_bits: int = 32,
 ) -> Memory:
     """What :meth:`ZeroOptimizer.memory` would return on rank 0 after a step.
 
@@ -188,11 +208,12 @@ def estimate_memory(
             ``buffers``.
         world_size: The number of ranks.
         stage: From 0 to 3.
-        dtype: As for :class:`ZeroOptimizer`, and so are ``reduce_dtype``, ``offload``, ``units``
-            and ``bucket_mb``.
+        dtype: As for :class:`ZeroOptimizer`, and so are ``reduce_dtype``, ``offload``, ``units``,
+            ``bucket_mb``, ``grad_dtype`` and ``master_bits``.
         optimizer: The name of a class in ``torch.optim``, ``"lamb"``, ``"sgd-momentum"`` or
             ``"amsgrad"``.
             It is taken to step every trainable parameter. None for a frozen model.
+        state_bits: As for :class:`AdamW`.
 
     Example:
         >>> import torch, distopt
@@ -200,12 +221,25 @@ def estimate_memory(
         >>> round((memory.total - memory.buffers) / 1e9, 2)
         1.88
     """
-    options = Options(stage, dtype, reduce_dtype, offload, bucket_mb)
+    options = Options(
+        *(stage, dtype, reduce_dtype, offload, bucket_mb),
+        grad_dtype=grad_dtype,
+        master_bits=master_bits,
+        alignment=GROUP if state_bits == 8 and optimizer is not None else 1,
+    )
     if type(world_size) is not int or world_size < 1:
         raise ValueError(f"world_size is {world_size!r}. Pass a number of ranks, 1 or more.")
     name = optimizer.lower() if isinstance(optimizer, str) else optimizer
     if name is not None and not (isinstance(name, str) and name in STATE_TENSORS):
         raise ValueError(f"optimizer is {name!r:.80}. Pass one of {', '.join(STATE_TENSORS)}.")
+    if type(state_bits) is not int or state_bits not in (8, 32):
+        raise ValueError(f"state_bits is {state_bits!r}. Pass 32 or 8.")
+    for option, is_set, able in (
+        ("state_bits=8", state_bits == 8, _OURS - {"lamb"}),
+        ("master_bits=24", master_bits == 24, _OURS),
+    ):
+        if is_set and name not in (None, *able):
+            raise ValueError(f"{name} has no {option}. Pass one of {', '.join(sorted(able))}.")
     model = (
         model_or_count if isinstance(model_or_count, nn.Module) else _transformer_of(model_or_count)
     )
@@ -220,18 +254,25 @@ def estimate_memory(
     if name is None:
         for info in infos:
             info.param = nn.Parameter(torch.empty(0, device="meta"), requires_grad=False)
-    return _estimate(model, infos, options, world_size, name or "sgd")
+    else:
+        check_has_split(infos, options)
+    return _estimate(model, infos, options, world_size, name or "sgd", state_bits)
 
 
 def _estimate(
-    model: nn.Module, infos: list[ParamInfo], options: Options, world_size: int, optimizer: str
+    model: nn.Module,
+    infos: list[ParamInfo],
+    options: Options,
+    world_size: int,
+    optimizer: str,
+    state_bits: int,
 ) -> Memory:
     members, shards = bucketed(infos, options), options.shards(world_size)
     weights = sum(info.numel * info.dtype.itemsize for info in set(infos) - set(members))
     gradients = state = 0
     extents = []
     capacity = capacity_for(members or infos, options)
-    for plan in plan_for(members, world_size, capacity):
+    for plan in plan_for(members, world_size, capacity, options.alignment):
         first = members[min(plan.offsets)]
         trainable, own = first.param.requires_grad, shard_range(plan.length, shards, 0)
         width, master_width = first.dtype.itemsize, master_dtype(first.dtype).itemsize
@@ -239,19 +280,24 @@ def _estimate(
         extents.append(
             _Extent(len(own) if is_sparse else plan.length, first.dtype, first.unit, trainable)
         )
-        master_is_shard = trainable and options.stage == 3 and not options.offload
+        is_split = options.splits(first.dtype)
+        master_is_shard = trainable and options.stage == 3 and not (options.offload or is_split)
         kept = len(own) if options.stage == 3 else plan.length
         weights += kept * (master_width if master_is_shard else width)
         if not trainable:
             continue
         in_place = options.reduces_in_place(world_size) and not is_sparse
-        gradients += (plan.length if in_place else len(own)) * master_width
-        if options.offload or (width != master_width and not master_is_shard):
-            state += len(own) * master_width
+        grad_width = master_width if is_sparse else options.grad_dtype_for(first.dtype).itemsize
+        gradients += (plan.length if in_place else len(own)) * grad_width
+        stored_width = width if is_split else master_width
+        if options.offload is True or (width != stored_width and not master_is_shard):
+            state += len(own) * stored_width
+        state += len(own) * is_split
         if optimizer not in _STEPPED_WHOLE:
             for position, offset in plan.offsets.items():
                 piece = overlap(range(offset, offset + members[position].numel), own, origin=0)
-                state += STATE_TENSORS[optimizer] * (piece.stop - piece.start) * master_width
+                count = piece.stop - piece.start
+                state += _state_bytes(STATE_TENSORS[optimizer], count, master_width, state_bits)
 
     owned = []
     if optimizer in _STEPPED_WHOLE:
@@ -260,12 +306,21 @@ def _estimate(
         owned = [info for info, owner in zip(trained, owners, strict=True) if owner == 0]
         state += sum(_whole_state(s, optimizer) * master_dtype(s.dtype).itemsize for s in owned)
     return _add_up(
-        weights=weights,
+        weights=0 if options.offload == "all" else weights,
+        weights_on_host=weights if options.offload == "all" else 0,
         gradients=gradients,
         optimizer=state,
         buffers=_buffer_bytes(model, extents, owned, options, world_size, capacity),
         offload=options.offload,
     )
+
+
+def _state_bytes(tensors: int, count: int, width: int, bits: int) -> int:
+    if bits == 32:
+        return tensors * count * width
+    # A first moment, and then second ones.
+    scales = [SCALE_DTYPES[torch.uint8 if n else torch.int8].itemsize for n in range(tensors)]
+    return tensors * count + sum(scales) * count_groups(count)
 
 
 def _whole_state(info: ParamInfo, optimizer: str) -> int:

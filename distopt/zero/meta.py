@@ -310,7 +310,7 @@ class _Access(TorchFunctionMode):
         return any(all_wanted)
 
     def _gather(self, bucket: Bucket, *, keep: bool) -> None:
-        master = bucket.read_master()
+        master = bucket.master_values()
         full, handle = bucket.all_gather(master, master.dtype, "other")
         handle.wait()
         if keep:
@@ -320,14 +320,14 @@ class _Access(TorchFunctionMode):
                 info.param.data = view.to(info.original_dtype, copy=True)
 
     def _store(self, bucket: Bucket) -> None:
-        master = bucket.read_master()
-        full = bucket.empty(bucket.length, master.dtype).zero_()
+        dtype = bucket.dtype if bucket.master is None else bucket.master_dtype
+        full = bucket.empty(bucket.length, dtype).zero_()
         if self._comm.rank == 0:
             for info, view in zip(bucket.infos, bucket.views(full), strict=True):
                 view.copy_(info.param.detach())
         self._comm.broadcast(full).wait()
-        for target in (master, bucket.shard):
-            target.copy_(bucket.own_part(full))
+        bucket.set_master(bucket.own_part(full))
+        bucket.shard.copy_(bucket.own_part(full))
 
 
 def _has_views(tensor: Tensor) -> bool:

@@ -88,7 +88,7 @@ class ShardedModel:
     def add_buckets(self, infos: Sequence[ParamInfo]) -> list[Bucket]:
         """Lay out new buckets. They hold no values until their ``load``."""
         first = len(self.buckets)
-        for plan in plan_for(infos, self.comm.size, self.capacity):
+        for plan in plan_for(infos, self.comm.size, self.capacity, self.options.alignment):
             members, index = [infos[position] for position in plan.offsets], len(self.buckets)
             for info, offset in zip(members, plan.offsets.values(), strict=True):
                 info.bucket, info.span = index, range(offset, offset + info.numel)
@@ -159,14 +159,15 @@ class ShardedModel:
             if bucket.state is State.REPLICATED and bucket.dtype == bucket.master_dtype:
                 full = bucket.wait_weights()
             else:
-                master = bucket.read_master()
+                bucket.read_master()
+                master = bucket.master_values()
                 full, handle = bucket.all_gather(master, master.dtype, "other")
                 handle.wait()
             for info, values in zip(bucket.infos, bucket.views(full), strict=True):
                 info.param.__class__ = info.original_class
                 info.param.data = values.to(device or info.device, info.original_dtype, copy=True)
             bucket.reshard()
-            bucket.shard, bucket.master = bucket.empty(0), None
+            bucket.shard, bucket.master, bucket.correction = bucket.empty(0), None, None
         for info in self.infos:
             if info.bucket is None and type(info.param) is info.original_class:
                 info.param.data = info.param.data.to(device or info.device, info.original_dtype)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from distopt.comm.buffers import SyncBuffers
 from distopt.comm.communicator import Communicator, Traffic
+from distopt.comm.cores import share_of_the_cores
 from distopt.comm.spans import span
 from distopt.optim.ownership import mark_plain
 from distopt.optim.wrapper import Wrapper
@@ -25,7 +26,7 @@ from distopt.zero.gathered import gathered
 from distopt.zero.guards.checks import SETTINGS, check_step_settings
 from distopt.zero.memory import Memory, measure
 from distopt.zero.meta import Init, move_buffers
-from distopt.zero.params import Options, ParamInfo
+from distopt.zero.params import Offload, Options, ParamInfo, alignment_for
 from distopt.zero.setup import Arguments, wrap
 from distopt.zero.units import UnitChoice
 from distopt.zero.wrapped import follow_state
@@ -51,7 +52,8 @@ class ZeroOptimizer(Wrapper):
         reduce_dtype: A 16-bit dtype for gradients to travel in. They are still summed in fp32.
         max_grad_norm: Each step clips the gradients to this 2-norm.
         loss_scaler: For fp16. Call ``optimizer.backward(loss)`` in place of ``loss.backward()``.
-        offload: Keep masters, gradient shards and state in host memory, and step there.
+        offload: Keep masters, gradient shards and state in host memory, and step there. At stage 3,
+            "all" keeps the weights' shards there too.
         units: At stage 3, the modules to gather one at a time, or their classes. By default the
             model's ``_no_split_modules``, or else the members of each outermost ``ModuleList``.
         device: Moves the model there. At stage 3 the device never holds all of it.
@@ -63,6 +65,10 @@ class ZeroOptimizer(Wrapper):
         sync_buffers: What each step does with persistent buffers: "mean" averages those in floating
             point, "rank0" copies rank 0's, and "none" leaves each rank its own. By default norm
             layers' running statistics are averaged, and any other buffer that differs raises.
+        grad_dtype: ``torch.bfloat16`` keeps the gradients in half the bytes. They are still summed
+            over the ranks in fp32, but each backward's sum is rounded.
+        master_bits: With 24, a master is its bf16 weight and one more byte. It needs one of
+            distopt's optimizers.
 
     Attributes:
         overflow: Whether the loss scaler made the last step skip its update.
@@ -99,19 +105,24 @@ class ZeroOptimizer(Wrapper):
         reduce_dtype: torch.dtype | None = None,
         max_grad_norm: float | None = None,
         loss_scaler: LossScaler | None = None,
-        offload: bool = False,
+        offload: Offload = False,
         units: UnitChoice | None = None,
         device: torch.device | str | int | None = None,
         init: Init | None = None,
         bucket_mb: float | None = None,
         process_group: "dist.ProcessGroup | None" = None,
         sync_buffers: SyncBuffers = None,
+        grad_dtype: torch.dtype | None = None,
+        master_bits: int = 32,
     ) -> None:
         def options() -> Options:
             if isinstance(optimizer, list | tuple) and not optimizer:
                 raise ValueError("optimizer is an empty list. For a frozen model, pass None.")
             return Options(
-                stage, dtype, reduce_dtype, offload, bucket_mb, sync_buffers, self._keep_in_fp32
+                *(stage, dtype, reduce_dtype, offload, bucket_mb, sync_buffers, self._keep_in_fp32),
+                grad_dtype=grad_dtype,
+                master_bits=master_bits,
+                alignment=alignment_for(each for each in optimizers if isinstance(each, Optimizer)),
             )
 
         optimizers = _plain_optimizers(optimizer)
@@ -135,7 +146,7 @@ class ZeroOptimizer(Wrapper):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights from the mean gradient. Returns what ``closure`` returns."""
-        with self._stepping(closure) as loss:
+        with self._stepping(closure) as loss, self._host_threads():
             core, scaler, max_norm = self._core, self.loss_scaler, self.max_grad_norm
             check_step_settings(max_norm, scaler)
             settings = {"max_grad_norm": max_norm, "loss_scaler": repr(scaler)}
@@ -309,6 +320,9 @@ class ZeroOptimizer(Wrapper):
         """How many backward passes have reached the model."""
         return self._core.hooks.backwards
 
+    def _host_threads(self) -> AbstractContextManager[None]:
+        return share_of_the_cores() if self._core.sharded.options.offload else nullcontext()
+
     def _renew_states(self) -> None:
         for optimizer in self._optimizers:
             optimizer.state = defaultdict(dict)
@@ -348,7 +362,7 @@ class ZeroOptimizer(Wrapper):
         sharded = self._core.sharded
         for bucket in sharded.buckets:
             bucket.read_master(undoable=True)
-        pieces = [sharded.bucket_of(i).master_piece(i) for i in infos if i.bucket is not None]
+        pieces = [sharded.bucket_of(i).master_values(i) for i in infos if i.bucket is not None]
         # Every rank has all of a parameter that is in no bucket, so only one counts it.
         if sharded.comm.rank % sharded.shards == 0:
             pieces += [info.param.detach() for info in infos if info.bucket is None]

@@ -5,16 +5,22 @@ import math
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from distopt.comm.buffers import SyncBuffers, check_sync_buffers
 from distopt.comm.summaries import to_mask
+from distopt.optim.kernels.formats import GROUP
+from distopt.optim.state_bits import any_coded
 from distopt.precision.masters import SIXTEEN_BIT, master_dtype
 from distopt.zero.layout import Item, Plan, default_capacity, plan_buckets
 
 ROOT_UNIT = 0
+
+Offload = bool | Literal["all"]
 
 _DTYPES = (torch.float32, *SIXTEEN_BIT)
 
@@ -27,16 +33,20 @@ class Options:
         keep_in_fp32: Patterns for the names of parameters that ``dtype`` leaves in fp32. By default
             those that the model lists.
         has_masters: False steps 16-bit weights in 16 bits.
+        alignment: Shards are cut at multiples of this, counted from each parameter's start.
     """
 
     stage: int
     dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
-    offload: bool = False
+    offload: Offload = False
     bucket_mb: float | None = None
     sync_buffers: SyncBuffers = None
     keep_in_fp32: tuple[str, ...] | None = None
     has_masters: bool = True
+    grad_dtype: torch.dtype | None = None
+    master_bits: int = 32
+    alignment: int = 1
 
     def __post_init__(self) -> None:
         check_sync_buffers(self.sync_buffers)
@@ -51,8 +61,20 @@ class Options:
                     f"{name} is {dtype!r}. Pass torch.bfloat16, torch.float16, torch.float32 "
                     "or None."
                 )
-        if not isinstance(self.offload, bool):
-            raise TypeError(f"offload is {self.offload!r}. Pass True or False.")
+        if self.grad_dtype not in (None, torch.float32, torch.bfloat16):
+            raise ValueError(
+                f"grad_dtype is {self.grad_dtype!r}. Pass torch.bfloat16, torch.float32 or None. "
+                "In float16 small gradients would vanish, since they are kept without a loss scale."
+            )
+        if type(self.master_bits) is not int or self.master_bits not in (24, 32):
+            raise ValueError(f"master_bits is {self.master_bits!r}. Pass 32 or 24.")
+        if not isinstance(self.offload, bool) and self.offload != "all":
+            raise TypeError(f'offload is {self.offload!r}. Pass True or False, or "all".')
+        if self.offload == "all" and self.stage != 3:
+            raise ValueError(
+                f'offload="all" moves the weights\' shards to the host, and stage {self.stage} '
+                "keeps the weights whole. Pass stage=3, or offload=True."
+            )
         if self.bucket_mb is not None and not (
             is_number(self.bucket_mb) and 0 < self.bucket_mb < math.inf
         ):
@@ -64,17 +86,32 @@ class Options:
         """Into how many shards the optimizer's state is cut."""
         return 1 if self.stage == 0 else world_size
 
+    def grad_dtype_for(self, dtype: torch.dtype) -> torch.dtype:
+        """In which the gradients of such weights are kept."""
+        summed = master_dtype(dtype) if self.has_masters else dtype
+        return (self.grad_dtype if summed == torch.float32 else None) or summed
+
+    def splits(self, dtype: torch.dtype) -> bool:
+        """Whether the masters of such weights are the weights themselves, with a correction."""
+        return self.master_bits == 24 and dtype == torch.bfloat16
+
     def wire_dtype(self, world_size: int) -> torch.dtype | None:
         """The 16-bit dtype that gradients travel in, if any."""
         return self.reduce_dtype if world_size > 1 and self.reduce_dtype in SIXTEEN_BIT else None
 
     def reduces_in_place(self, world_size: int) -> bool:
         """Whether full gradients stay on the device, and are reduced where they lie."""
-        if self.offload:
+        # Gradients in bf16 are summed over the ranks in fp32, and so somewhere else.
+        if self.offload or (self.grad_dtype == torch.bfloat16 and world_size > 1):
             return False
         # A 16-bit all-reduce rounds its result, so a running sum must be kept away from it.
         rounds_the_sum = self.stage == 0 and self.wire_dtype(world_size) is not None
         return world_size == 1 or (self.stage < 2 and not rounds_the_sum)
+
+
+def alignment_for(optimizers: Iterable[Optimizer]) -> int:
+    """The groups of an 8-bit state must not be cut."""
+    return GROUP if any_coded(optimizers) else 1
 
 
 def is_number(value: object) -> bool:
@@ -272,7 +309,9 @@ def capacity_for(infos: Sequence[ParamInfo], options: Options) -> int:
     return default_capacity(sum(info.numel * master_dtype(info.dtype).itemsize for info in infos))
 
 
-def plan_for(infos: Sequence[ParamInfo], world_size: int, capacity: int) -> list[Plan]:
+def plan_for(
+    infos: Sequence[ParamInfo], world_size: int, capacity: int, alignment: int
+) -> list[Plan]:
     items = [
         Item(
             numel=info.numel,
@@ -280,6 +319,7 @@ def plan_for(infos: Sequence[ParamInfo], world_size: int, capacity: int) -> list
             gradient_bytes=master_dtype(info.dtype).itemsize,
             kind=(info.unit, info.device, info.dtype, info.param.requires_grad),
             row_length=info.trained_row_length(),
+            alignment=alignment,
         )
         for info in infos
     ]

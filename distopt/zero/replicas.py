@@ -5,6 +5,7 @@ import warnings
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from distopt.zero.guards import checks
 from distopt.zero.guards.edits import NOBODY, Joined
 from distopt.zero.layout import overlap, shard_range
 from distopt.zero.model import ShardedModel
-from distopt.zero.params import Options, ParamInfo, collect_params, dense_strides
+from distopt.zero.params import Options, ParamInfo, alignment_for, collect_params, dense_strides
 from distopt.zero.steppers import Stepper
 from distopt.zero.whole_tensors import WholeTensorStepper
 from distopt.zero.wrapped import Wrapped, guard, make_whole, stepper_of
@@ -98,8 +99,10 @@ class _Replicas(ShardedModel):
         trained: Those that are trainable or have had a gradient. Only their state is divided.
     """
 
-    def __init__(self, infos: list[ParamInfo], comm: Communicator, *, as_views: bool) -> None:
-        super().__init__(infos, _OPTIONS, comm)
+    def __init__(
+        self, infos: list[ParamInfo], comm: Communicator, alignment: int, *, as_views: bool
+    ) -> None:
+        super().__init__(infos, replace(_OPTIONS, alignment=alignment), comm)
         self.bucket_class = Bucket if as_views else _InPlaceBucket
         self.trained: set[ParamInfo] = set()
         self.lay_out(infos)
@@ -208,7 +211,7 @@ class ReplicaCore(Core):
             transport = choose_transport(comm.group, infos[0].device)
             same[checks.SETTINGS] = {"DISTOPT_TRANSPORT": transport}
         make_whole(optimizer, phase)
-        self._adopt(_Replicas(infos, comm, as_views=self._as_views))
+        self._adopt(_Replicas(infos, comm, alignment_for([optimizer]), as_views=self._as_views))
         self.edits.topic = _WEIGHTS
         _guard_local(self.wrapped[0], self.drop_consolidated)
         vars(optimizer).update(self.mode_switches([optimizer]))

@@ -75,6 +75,7 @@ def wrap(model: nn.Module, optimizers: Sequence[Optimizer], arguments: Arguments
     with comm.checking(_PHASE) as same:
         infos = _collect_params(model, options, units, device, devices)
         checks.check_tensors(infos, options)
+        checks.check_master_bits(optimizers, infos, options)
         if any(isinstance(info.param.grad, GradProxy) for info in infos):
             raise RuntimeError(GONE)
         same[checks.MODEL] = checks.describe_layout(infos)

@@ -3,7 +3,7 @@
 Other folders reach the shards only through this file, so they know nothing of buckets or stages.
 """
 
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from distopt.zero.params import ParamInfo
 from distopt.zero.redundancy import ZeroRedundancyOptimizer
 from distopt.zero.stage3 import Stage3
 from distopt.zero.state_dict import check_state_is_all
-from distopt.zero.steppers import local_state
+from distopt.zero.steppers import local_state, whole_shape
 from distopt.zero.whole_tensors import WholeTensorStepper
 from distopt.zero.wrapped import Wrapped
 
@@ -137,6 +137,29 @@ class ShardView:
         for bucket in self._sharded.buckets:
             bucket.read_master(undoable=not to_write)
 
+    def absorb_edits(self) -> None:
+        """Bring the user's changes to the weights into the masters, with no collective."""
+        self._sharded.refresh()
+        for bucket in self._sharded.buckets:
+            bucket.read_master(undoable=bucket.has_undoable_edits())
+
+    @contextmanager
+    def swapped(self, pieces: Mapping[Tensor, Tensor], phase: str) -> Iterator[None]:
+        """Inside, these parameters have other masters. Collective to enter, and not to leave."""
+        self.catch_up(phase, collective=True, to_write=True)
+        put_back = self.copy_to_host()
+        try:
+            for param, values in pieces.items():
+                self.set_piece(param, values)
+            self.write(set(map(id, pieces)))
+            yield
+        finally:
+            self.catch_up(phase, collective=False)
+            put_back()
+            torch.autograd.graph.increment_version(list(pieces))
+            if self._core is not None:
+                self._core.edits.accept()
+
     def sync_buffers(self, phase: str) -> None:
         """Even out the buffers, as a step does. Collective."""
         assert self._core is not None
@@ -160,6 +183,8 @@ class ShardView:
             live.append(bucket.wait_weights() if is_whole else bucket.shard)
             if bucket.master is not None and bucket.master is not bucket.shard:
                 live.append(bucket.master)
+            if bucket.correction is not None:
+                live.append(bucket.correction)
         copies = [each.to(HOST, copy=True) for each in live]
 
         def put_back() -> None:
@@ -170,10 +195,30 @@ class ShardView:
 
         return put_back
 
-    def piece(self, param: Tensor) -> tuple[Span, Tensor]:
-        """A view of this rank's elements: of the master, where there is one."""
-        info = self._info(param)
-        return _own_span(self._sharded, info), self._sharded.bucket_of(info).master_piece(info)
+    def has_wider_master(self, param: Tensor) -> bool:
+        return self._sharded.bucket_of(self._info(param)).has_wider_master()
+
+    def home(self, param: Tensor) -> torch.device:
+        """Where its master lies."""
+        return HOST if self._sharded.options.offload else self._info(param).device
+
+    def span(self, param: Tensor) -> Span:
+        """This rank's elements."""
+        return _own_span(self._sharded, self._info(param))
+
+    def piece(self, param: Tensor, *, to_keep: bool = False) -> Tensor:
+        """Their values, from the master where there is one: a view, or of 24 bits a copy in fp32.
+
+        Args:
+            to_keep: Many are going to be held at once, so a copy lies on the host.
+        """
+        bucket = self._sharded.bucket_of(info := self._info(param))
+        values = bucket.master_values(info)
+        return values.to(HOST) if to_keep and bucket.correction is not None else values
+
+    def set_piece(self, param: Tensor, values: Tensor) -> None:
+        """Also after changing what ``piece`` has returned. ``write`` must follow."""
+        self._sharded.bucket_of(info := self._info(param)).set_master(values, info)
 
     def write(self, changed: Set[int], cargo: Cargo = "other") -> None:
         """Set the weights from the pieces of the parameters with these ids. Collective."""
@@ -273,8 +318,11 @@ class ShardedState:
     def span(self, param: Tensor, key: object, value: object) -> Span | None:
         """The elements that this rank keeps of one entry of the state, if that is cut up."""
         info = self._info(param)
-        is_cut = info in self._stepper.placed and self._stepper.is_cut(key, value)
-        return _own_span(self._sharded, info) if is_cut else None
+        if info not in self._stepper.placed or not self._stepper.is_cut(key, value):
+            return None
+        mine, shape = self._stepper.own_range(info, key), whole_shape(info, key)
+        whole = self.whole_span(param) if shape == info.shape else Span.whole(shape, (1,))
+        return whole._replace(elements=range(mine.start, mine.stop))
 
     def put(self, param: Tensor, state: State) -> None:
         """Set the state. A rank that holds none of it passes its entries that are no tensors."""

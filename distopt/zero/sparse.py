@@ -38,7 +38,7 @@ class SparseBucket(Bucket):
         return self.infos[0].row_length
 
     def allocate_grads(self) -> None:
-        self.in_place = False
+        self.in_place, self.grad_dtype = False, self.master_dtype
         super().allocate_grads()
         self.used_rows = self.grad.new_zeros(len(self.own) // self.row_length, dtype=torch.bool)
 

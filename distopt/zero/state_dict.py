@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from distopt.optim.state_bits import with_bits_of
+from distopt.optim.trials import is_elementwise
 from distopt.optim.wrapper import State, parameters_of, settings_of
 from distopt.zero.core import Core, ZeroCore
 from distopt.zero.guards.checks import SETTINGS, STATE, describe_state
 from distopt.zero.model import ShardedModel
 from distopt.zero.params import ParamInfo
-from distopt.zero.steppers import SliceStepper, is_elementwise, local_state, to_host
+from distopt.zero.steppers import SliceStepper, local_state, to_host, whole_shape
 from distopt.zero.wrapped import Wrapped
 
 _SAVING = "optimizer.state_dict()"
@@ -86,11 +88,11 @@ def _gather_masters(
     numbers = {id(param): number for number, param in enumerate(_parameters(wrapped))}
     masters = {}
     for bucket in sharded.buckets:
-        if bucket.master is None or bucket.dtype == bucket.master_dtype:
+        if not bucket.has_wider_master():
             continue
         bucket.read_master(undoable=True)
         infos = [info for info in bucket.infos if id(info.param) in numbers]
-        mine = to_host([bucket.master_piece(info) for info in infos])
+        mine = to_host([bucket.master_values(info) for info in infos])
         for info, pieces in sharded.collect(infos, mine, phase, to):
             masters[numbers[id(info.param)]] = info.shaped(torch.cat(pieces))
     return dict(sorted(masters.items()))
@@ -134,8 +136,9 @@ def load_state(
             source = next(saved_groups)
             # In place, so that whoever holds the dict, such as a scheduler, still works.
             own = {key: value for key, value in group.items() if key in ("params", "param_names")}
+            settings = with_bits_of(group, settings_of(source))
             group.clear()
-            group.update({**own, **settings_of(source), "params": own["params"]})
+            group.update({**own, **settings, "params": own["params"]})
             for number in source["params"]:
                 if number in saved["state"]:
                     info, state = matched[number], dict(saved["state"][number])
@@ -159,18 +162,13 @@ def _load_masters(sharded: ShardedModel, masters: Mapping[ParamInfo, Tensor]) ->
         bucket.read_master()
         for info in infos:
             values = info.flattened(masters[info])[bucket.piece_range(info)]
-            bucket.master_piece(info).copy_(values)
+            bucket.set_master(values, info)
         bucket.write_master(infos, "other").wait()
 
 
 def check_state_is_all(optimizer: Optimizer) -> None:
     """Only ``optimizer.state`` and the groups can be put together from the ranks' parts."""
     name = type(optimizer).__name__
-    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        raise TypeError(
-            f"The state of {name} can't be saved: part of it is in another optimizer that it "
-            "holds. Wrap that inner optimizer in ZeroOptimizer, or save only the model."
-        )
     if type(optimizer).state_dict is not Optimizer.state_dict:
         warnings.warn(
             f"{name} has a state_dict() of its own, which can't run on shards. Only its state "
@@ -185,7 +183,7 @@ def _parameters(wrapped: Sequence[Wrapped]) -> list[Tensor]:
 
 def check_shapes(info: ParamInfo, whole: State) -> None:
     for key, value in whole.items():
-        if is_elementwise(key, value) and value.shape != info.shape:
+        if is_elementwise(key, value) and value.shape != whole_shape(info, key):
             raise ValueError(
                 f"The state {key!r} of {info.name} has the shape {tuple(value.shape)}, and the "
                 f"parameter {tuple(info.shape)}. Load the state of the same model and optimizer, "

@@ -17,18 +17,21 @@ from torch import Tensor, optim
 from torch.optim import Optimizer
 
 from distopt.comm.streams import HOST
+from distopt.optim import state_bits
 from distopt.optim.adam import Adam, AdamW
-from distopt.optim.base import ShardableOptimizer
+from distopt.optim.base import ShardableOptimizer, bits_for
+from distopt.optim.kernels.formats import GROUP, count_groups
 from distopt.optim.lamb import Lamb
 from distopt.optim.like_deepspeed import DeepSpeedCPUAdam, FusedAdam, FusedLamb
 from distopt.optim.lion import Lion
 from distopt.optim.sgd import SGD
 from distopt.optim.shard import FusedStepArgs
+from distopt.optim.trials import is_elementwise
 from distopt.optim.wrapper import State, call_on, run_step
 from distopt.precision.masters import master_dtype
 from distopt.zero.bucket import Bucket
 from distopt.zero.model import ShardedModel
-from distopt.zero.params import ParamInfo
+from distopt.zero.params import ParamInfo, alignment_for
 from distopt.zero.sparse import SparseBucket
 
 # Exact types: a subclass may have added a norm or a matrix product.
@@ -47,8 +50,6 @@ ELEMENTWISE: Set[type[Optimizer]] = {
     optim.SGD,
 }
 OURS: Set[type[Optimizer]] = {Adam, AdamW, SGD, Lamb, FusedAdam, DeepSpeedCPUAdam, FusedLamb}
-# By name, because for a scalar parameter the shape wouldn't tell.
-_ONE_A_TENSOR = {"step", "mu_product", "eta", "mu"}
 
 #: This rank's elements of a parameter's gradient, or None if it has no gradient.
 GradientOf = Callable[[ParamInfo], Tensor | None]
@@ -97,6 +98,7 @@ class Stepper(ABC):
 
     def place(self, optimizer: Optimizer) -> None:
         """Divide the state of every parameter that is trainable, and hasn't been placed."""
+        self.check_groups(optimizer)
         for group, infos in zip(optimizer.param_groups, self.groups_of(optimizer), strict=True):
             new = [s for s in infos if s not in self.placed and self.sharded.is_trained(s)]
             if not new:
@@ -112,12 +114,18 @@ class Stepper(ABC):
         self, optimizer: Optimizer, group: dict[str, Any], info: ParamInfo, whole: State
     ) -> None:
         """Keep this rank's part of some entries of a parameter's whole state."""
+        if (bits := bits_for(optimizer, group)) is not None:
+            whole = state_bits.converted(whole, bits, info.strides)
         device, dtype = self.stepped_as(info)
         self.sketches.setdefault(info, {}).update(
             {key: _sketch_when_moved(key, value, device, dtype) for key, value in whole.items()}
         )
         if local := self._local_state(info, whole):
             local_state(optimizer)[info.param].update(self._moved(info, local, group))
+
+    def check_groups(self, optimizer: Optimizer) -> None:
+        """Raise if the layout doesn't suit them."""
+        return
 
     def forget(self, optimizer: Optimizer, info: ParamInfo) -> None:
         self.sketches.pop(info, None)
@@ -130,10 +138,22 @@ class Stepper(ABC):
         """Whether each rank holds a flat piece of this entry of a placed parameter's state."""
         return False
 
+    def own_range(self, info: ParamInfo, key: object) -> slice:
+        """Which elements of such an entry this rank holds."""
+        mine = self.sharded.bucket_of(info).piece_range(info)
+        is_scales = key in state_bits.SCALE_KEYS
+        return slice(mine.start // GROUP, count_groups(mine.stop)) if is_scales else mine
+
+    def own_piece(self, info: ParamInfo, key: object, whole: Tensor) -> Tensor:
+        flat = whole if key in state_bits.SCALE_KEYS else info.flattened(whole)
+        return flat[self.own_range(info, key)]
+
     def sketch(self, optimizer: Optimizer, info: ParamInfo) -> dict[Any, Sketch | None]:
         """Of what this rank holds."""
         return {
-            key: Sketch(tuple(info.shape if self.is_cut(key, v) else v.shape), v.dtype, v.is_cpu)
+            key: Sketch(
+                whole_shape(info, key) if self.is_cut(key, v) else v.shape, v.dtype, v.is_cpu
+            )
             if isinstance(v, Tensor)
             else None
             for key, v in local_state(optimizer).get(info.param, {}).items()
@@ -203,8 +223,7 @@ class Stepper(ABC):
 
         def move(key: object, tensor: Tensor) -> Tensor:
             if key != "step":
-                dtype = master_dtype if tensor.is_floating_point() else tensor.dtype
-                return tensor.to(device, dtype, copy=True)
+                return tensor.to(device, _dtype_when_moved(key, tensor, master_dtype), copy=True)
             if group.get("capturable") or group.get("fused"):
                 return tensor.to(device, torch.float32, copy=True)
             return tensor.clone()
@@ -234,6 +253,10 @@ class Pieces:
         self.masters.append(master)
         self.groups[group].append(master)
 
+    def set_gradients(self, gradients: Iterable[Tensor | None]) -> None:
+        for master, gradient in zip(self.masters, gradients, strict=True):
+            master.grad = gradient
+
 
 class SliceStepper(Stepper):
     """For elementwise optimizers: each rank steps the slices that fall in its shard.
@@ -249,11 +272,22 @@ class SliceStepper(Stepper):
         # Fused kernels make no temporaries, so only an all-gather is a reason to go by bucket.
         gathers = self.sharded.shards > 1 and self.sharded.options.stage < 3
         fused = all(group.get("fused") for group in optimizer.param_groups)
-        batches = self._cut(optimizer, gradient_of, by_bucket=gathers or not fused)
-        return {key: partial(self._step, optimizer, pieces) for key, pieces in batches.items()}
+        widens = self.sharded.options.grad_dtype == torch.bfloat16
+        batches = self._cut(optimizer, gradient_of, by_bucket=gathers or widens or not fused)
+        step = self._step_widened if widens else self._step
+        return {key: partial(step, optimizer, pieces) for key, pieces in batches.items()}
 
     def is_cut(self, key: object, value: object) -> bool:
         return is_elementwise(key, value)
+
+    def check_groups(self, optimizer: Optimizer) -> None:
+        sharded = self.sharded
+        if sharded.shards > 1 and sharded.options.alignment < alignment_for([optimizer]):
+            raise ValueError(
+                "A group has state_bits=8, and none had when the optimizer was wrapped, so the "
+                "shards are not cut between groups of 32 elements. Wrap the optimizer with all of "
+                "its groups, or give this one state_bits=32."
+            )
 
     def _cut(
         self, optimizer: Optimizer, gradient_of: GradientOf, *, by_bucket: bool
@@ -264,6 +298,7 @@ class SliceStepper(Stepper):
             for info in infos:
                 if self._has_piece(info) and (gradient := gradient_of(info)) is not None:
                     master = self.sharded.bucket_of(info).master_piece(info)
+                    master.grad_dtype = None
                     master.grad = gradient
                     batches[info.bucket if by_bucket else None].add(info, group, master)
         return batches
@@ -281,22 +316,34 @@ class SliceStepper(Stepper):
             filled = zip(pieces.infos, states, strict=True)
             local_state(optimizer).update({info.param: state for info, state in filled if state})
 
+    def _step_widened(self, optimizer: Optimizer, pieces: Pieces, _: object = None) -> None:
+        """Only our kernels read gradients of another dtype than the masters'."""
+        narrow: list[Any] = [master.grad for master in pieces.masters]
+        wide = list(map(torch.empty_like, pieces.masters))
+        torch._foreach_copy_(wide, narrow)
+        try:
+            pieces.set_gradients(wide)
+            self._step(optimizer, pieces)
+        finally:
+            pieces.set_gradients(narrow)
+
     def _assign(self, infos: Sequence[ParamInfo]) -> None:
         """The layout has decided already."""
 
     def _local_state(self, info: ParamInfo, whole: State) -> State:
         if not self._has_piece(info):
             return {}
-        mine = self.sharded.bucket_of(info).piece_range(info)
         return {
-            key: info.flattened(value.to_dense())[mine] if is_elementwise(key, value) else value
+            key: self.own_piece(info, key, value.to_dense())
+            if is_elementwise(key, value)
+            else value
             for key, value in whole.items()
         }
 
     def _joined_state(self, info: ParamInfo, by_rank: Sequence[State]) -> State:
         holders = [state for state in by_rank if state]
         return {
-            key: info.shaped(torch.cat([state[key] for state in holders]))
+            key: as_whole(info, key, torch.cat([state[key] for state in holders]))
             if is_elementwise(key, value)
             else value
             for key, value in (holders[0] if holders else {}).items()
@@ -320,7 +367,7 @@ class FusedStepper(SliceStepper):
         is_lamb = isinstance(optimizer, Lamb)
         fused = all(group["fused"] for group in optimizer.param_groups)
         by_bucket = not is_lamb and (
-            options.offload or (is_sharded and (options.stage < 3 or not fused))
+            bool(options.offload) or (is_sharded and (options.stage < 3 or not fused))
         )
         batches = self._cut(optimizer, gradient_of, by_bucket=by_bucket)
         if is_lamb and is_sharded and (infos := list(self.may_change(optimizer, gradient_of))):
@@ -341,9 +388,12 @@ class FusedStepper(SliceStepper):
         """One call of the optimizer, given the gradients' factor."""
         assert isinstance(optimizer, ShardableOptimizer)
         written: dict[Bucket, dict[int, ParamInfo]] = defaultdict(dict)
+        corrections = {}
         for info, master in zip(pieces.infos, pieces.masters, strict=True):
             if (bucket := self.sharded.bucket_of(info)) in writes:
                 written[bucket][id(master)] = info
+            if bucket.correction is not None:
+                corrections[id(master)] = bucket.correction[bucket.places[info]]
 
         def copies_in(shard_of: Callable[[Bucket], Tensor]) -> dict[int, Tensor]:
             shards = {bucket: shard_of(bucket) for bucket in written}
@@ -357,7 +407,9 @@ class FusedStepper(SliceStepper):
                 copies = lasting
                 if copies is None:
                     copies = copies_in(lambda bucket: stack.enter_context(bucket.on_host()))
-                optimizer._fused_args = FusedStepArgs(copies, factor, add_up, are_cut_alike=True)
+                optimizer._fused_args = FusedStepArgs(
+                    copies, factor, add_up, are_cut_alike=True, corrections=corrections
+                )
                 stack.callback(setattr, optimizer, "_fused_args", FusedStepArgs())
                 self._step(optimizer, pieces)
 
@@ -390,8 +442,7 @@ class SparseStepper(SliceStepper):
                 master.grad = self._in_used_rows(info, master.grad)
             super()._step(optimizer, pieces)
         finally:
-            for master, gradient in zip(pieces.masters, dense, strict=True):
-                master.grad = gradient
+            pieces.set_gradients(dense)
 
     def _in_used_rows(self, info: ParamInfo, gradient: Tensor) -> Tensor:
         """Zeros in a used row count: they decay its moments."""
@@ -416,12 +467,20 @@ def _sketch_when_moved(
         return None
     if key == "step":
         return Sketch(tuple(value.shape), value.dtype, value.is_cpu)
-    dtype = dtype if value.is_floating_point() else value.dtype
-    return Sketch(tuple(value.shape), dtype, device == HOST)
+    return Sketch(tuple(value.shape), _dtype_when_moved(key, value, dtype), device == HOST)
 
 
-def is_elementwise(key: object, value: object) -> bool:
-    return isinstance(value, Tensor) and key not in _ONE_A_TENSOR
+def _dtype_when_moved(key: object, value: Tensor, dtype: torch.dtype) -> torch.dtype:
+    return dtype if value.is_floating_point() and key not in state_bits.SCALE_KEYS else value.dtype
+
+
+def whole_shape(info: ParamInfo, key: object) -> tuple[int, ...]:
+    """Of an entry of the state that is cut along with its parameter."""
+    return (count_groups(info.numel),) if key in state_bits.SCALE_KEYS else tuple(info.shape)
+
+
+def as_whole(info: ParamInfo, key: object, flat: Tensor) -> Tensor:
+    return flat if key in state_bits.SCALE_KEYS else info.shaped(flat)
 
 
 def map_tensors(value: Any, change: Callable[..., Any]) -> Any:

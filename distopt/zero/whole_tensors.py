@@ -124,13 +124,13 @@ class WholeTensorStepper(Stepper):
         def start(bucket: Bucket, infos: list[ParamInfo]) -> Handle:
             pieces = {info: piece for info in infos if (piece := piece_of(info)) is not None}
             if self.sharded.shards == 1:
-                wholes.update(pieces)
+                wholes.update({info: each.to(bucket.master_dtype) for info, each in pieces.items()})
                 return Handle()
             mine, as_holder, as_owner = self._routes(bucket, infos)
             outgoing = torch.cat(list(pieces.values()))
             incoming = bucket.empty(sum(as_owner), bucket.master_dtype)
             handle = self.sharded.comm.all_to_all(
-                outgoing.to(bucket.device), as_holder, incoming, as_owner, cargo
+                outgoing.to(incoming), as_holder, incoming, as_owner, cargo
             )
             # Shards and parameters both lie in the bucket's order, so the pieces arrive in order.
             sizes, home = [info.numel for info in mine], outgoing.device

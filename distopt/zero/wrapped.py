@@ -1,13 +1,14 @@
 """One of the user's optimizers, wrapped: which stepper divides it, and what it refuses."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from types import MethodType
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeVar
 
 from torch.optim import Optimizer, SparseAdam
 
-from distopt.optim.trials import needs_every_gradient
+from distopt.optim.trials import Trials
 from distopt.optim.wrapper import entries_of
 from distopt.zero.guards.state_proxy import StateProxy
 from distopt.zero.model import ShardedModel
@@ -29,6 +30,11 @@ _USE_THE_WRAPPER = (
     "step(), state_dict() and load_state_dict() on the wrapper: "
     "`optimizer = distopt.ZeroOptimizer(model, optimizer)`."
 )
+
+#: The classes that ``register_elementwise`` was given.
+REGISTERED: "weakref.WeakSet[type[Optimizer]]" = weakref.WeakSet()
+
+_Class = TypeVar("_Class", bound=type[Optimizer])
 
 
 class Wrapped(NamedTuple):
@@ -60,12 +66,47 @@ def _refuse(guard: _Guard, /, *args: object, **kwargs: object) -> NoReturn:
 _refuse._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
 
+def register_elementwise(optimizer_class: _Class) -> _Class:
+    """Declare that an optimizer updates each element by itself, so that it can step flat slices.
+
+    Any other that distopt doesn't know steps whole tensors, which sends more and needs more memory.
+    Call this on every rank, before wrapping. It holds for this class, and not for its subclasses.
+
+    Its ``step`` is called several times a step, each time with other slices in its groups. So it
+    counts steps in each parameter's state: as a number, or as a tensor named ``"step"``. Other
+    tensors there have the parameter's shape. Wrapping tries this out, and raises if it fails.
+
+    Returns:
+        The class, so this works as a decorator.
+
+    Example:
+        >>> import torch, distopt
+        >>> @distopt.register_elementwise
+        ... class QuietAdamW(torch.optim.AdamW):
+        ...     def __init__(self, params):
+        ...         super().__init__(params, lr=1e-4)
+    """
+    if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
+        raise TypeError(
+            f"register_elementwise was given {optimizer_class!r:.80}. Pass the optimizer's class."
+        )
+    if modes := [name for name in MODES if hasattr(optimizer_class, name)]:
+        raise TypeError(
+            f"{optimizer_class.__name__} has {modes[0]}(), which runs on whole tensors only. Wrap "
+            "it without register_elementwise."
+        )
+    if optimizer_class not in {*ELEMENTWISE, *OURS, SparseAdam}:
+        REGISTERED.add(optimizer_class)
+    return optimizer_class
+
+
 def stepper_for(optimizer: Optimizer) -> type[Stepper]:
     if type(optimizer) in OURS:
         return FusedStepper
     if type(optimizer) is SparseAdam:
         return SparseStepper
-    return SliceStepper if type(optimizer) in ELEMENTWISE else WholeTensorStepper
+    is_elementwise = type(optimizer) in ELEMENTWISE or type(optimizer) in REGISTERED
+    return SliceStepper if is_elementwise else WholeTensorStepper
 
 
 def steps_whole_tensors(optimizer: Optimizer) -> bool:
@@ -76,7 +117,7 @@ def divide(optimizer: Optimizer, sharded: ShardedModel, large: Iterable[object])
     """Shard the optimizer's state. It may refer to ``large`` objects, which aren't copied."""
     stepper = stepper_for(optimizer)(sharded)
     if isinstance(stepper, WholeTensorStepper) and sharded.shards > 1:
-        stepper.fills_gaps = needs_every_gradient(optimizer, large)
+        stepper.fills_gaps = Trials(optimizer, large).needs_every_gradient()
     stepper.place(optimizer)
     return Wrapped(optimizer, stepper)
 

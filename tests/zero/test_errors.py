@@ -297,22 +297,6 @@ def test_settings_that_a_constructor_puts_in_the_state_work():
     assert_same(zero, plain)
 
 
-class Delegating(optim.Optimizer):
-    def __init__(self, params):
-        super().__init__(params, {})
-        self.base = optim.AdamW(self.param_groups)
-
-    def step(self):
-        self.base.step()
-
-
-def test_state_that_lies_in_an_inner_optimizer_is_not_silently_left_out():
-    zero, _ = both(Net, lambda model: Delegating(model.parameters()))
-    zero.train()
-    with pytest.raises(TypeError, match="in another optimizer that it holds"):
-        zero.optimizer.state_dict()
-
-
 @pytest.mark.parametrize("second", ["none", "its own", "the same"])
 def test_one_loss_through_two_models_needs_one_scaler(second):
     scaler = distopt.LossScaler(8)

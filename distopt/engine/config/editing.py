@@ -13,7 +13,16 @@ OLD_SPELLINGS = {
     "bf16.check_overflow": "`bf16.check_grad_overflow`, which wins if both are set.",
     "fp32_allreduce": '`true` is `"communication_data_type": "fp32"`.',
     "zero_optimization.cpu_offload": '`true` is `"offload_optimizer": {"device": "cpu"}`.',
+    **{
+        f"zero_optimization.{key}": '`true` is `"offload_param": {"device": "cpu"}`.'
+        for key in ("cpu_offload_param", "cpu_offload_params")
+    },
     "optimizer.params.max_grad_norm": "`gradient_clipping`, and wins if both are set.",
+}
+_OFFLOADS = {
+    "cpu_offload": "offload_optimizer",
+    "cpu_offload_param": "offload_param",
+    "cpu_offload_params": "offload_param",
 }
 
 
@@ -36,10 +45,11 @@ def modernise(document: dict[str, Any]) -> None:
     zero = document.get("zero_optimization")
     if isinstance(zero, bool):
         document["zero_optimization"] = {"stage": int(zero)}
-    elif isinstance(zero, dict) and not is_off(zero.pop("cpu_offload", None)):
-        offload = zero["offload_optimizer"] = zero.get("offload_optimizer") or {}
-        if isinstance(offload, dict):
-            offload.setdefault("device", "cpu")
+    for old_key, key in _OFFLOADS.items():
+        if isinstance(zero, dict) and not is_off(zero.pop(old_key, None)):
+            offload = zero[key] = zero.get(key) or {}
+            if isinstance(offload, dict):
+                offload.setdefault("device", "cpu")
 
     optimizer = document.get("optimizer")
     params = optimizer.get("params") if isinstance(optimizer, dict) else None
@@ -71,8 +81,8 @@ def override(document: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         else:
             # A None for a key that isn't there stays, so that its spelling is checked.
             section[key] = value
-        if path == "zero_optimization.cpu_offload":
-            section.pop("offload_optimizer", None)
+        if (old_key := path.removeprefix("zero_optimization.")) != path and old_key in _OFFLOADS:
+            section.pop(_OFFLOADS[old_key], None)
         elif path == "fp32_allreduce":
             document.pop("communication_data_type", None)
         modernise(document)

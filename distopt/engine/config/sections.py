@@ -57,6 +57,12 @@ class Bf16(Section):
 
 
 class DataTypes(Section):
+    grad_accum_dtype: Annotated[Literal["fp32", "bf16"], BeforeValidator(dtype_name)] | None = (
+        Field(
+            default=None,
+            description="`bf16` keeps the gradients in half the bytes. By default `fp32`.",
+        )
+    )
     keep_in_fp32_modules: Patterns | None = Field(
         default=None,
         description="Patterns for the parameters that `fp16` and `bf16` don't cast. By default "
@@ -77,12 +83,21 @@ class Offload(Section):
     )
 
 
+class OffloadParam(Section):
+    device: Annotated[Literal["none", "cpu"], BeforeValidator(lower)] = Field(
+        default="none",
+        description="At stage 3, `cpu` keeps the weights' shards in host memory, and with them all "
+        "that `offload_optimizer` does.",
+    )
+
+
 class Zero(Section):
     stage: Integer = Field(default=0, ge=0, le=3, description="The ZeRO stage, 0 to 3.")
     reduce_bucket_size: Count | None = Field(
         default=None, description="The most elements in a bucket. It can only lower the usual size."
     )
     offload_optimizer: Offload = Offload()
+    offload_param: OffloadParam = OffloadParam()
 
 
 class TensorBoard(Section):

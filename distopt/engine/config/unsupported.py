@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from distopt.engine.config.values import dtype_name, is_auto, lower
+from distopt.engine.config.values import is_auto, lower
 
 ZERO = "zero_optimization."
 
@@ -88,7 +88,9 @@ SKIPPED: dict[str, str] = {
         ZERO,
     ),
     **_each(
-        "offload_param cpu_offload_param cpu_offload_params", "Weights stay on the device.", ZERO
+        "nvme_path buffer_count buffer_size max_in_cpu pin_memory",
+        _OFFLOAD,
+        ZERO + "offload_param.",
     ),
     **_each(
         "nvme_path buffer_count pin_memory pipeline pipeline_read pipeline_write fast_init ratio "
@@ -127,7 +129,9 @@ SKIPPED: dict[str, str] = {
     ),
 }
 
-_MASTERS = Refused("Masters, gradients and optimizer state are kept in fp32.")
+_MASTERS = Refused(
+    "Masters and state are never kept in 16 bits. See `optimizer.params.state_bits`."
+)
 _MODEL_PARALLEL = "Split the model yourself, and pass its groups as `mpu`."
 _COMPRESSION = "There is no quantization or pruning."
 
@@ -163,9 +167,6 @@ REFUSED: dict[str, Refused] = {
         "fp16.fp16_master_weights_and_grads bf16.bf16_master_weights_and_grads "
         "bf16.bf16_optimizer_states",
         _MASTERS,
-    ),
-    "data_types.grad_accum_dtype": Refused(
-        _MASTERS.why, lambda value: is_off(value) or dtype_name(value) == "fp32", "`fp32`"
     ),
     **_each(
         "param_dtype buffer_dtype",

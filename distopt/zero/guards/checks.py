@@ -11,7 +11,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from distopt.comm.fingerprint import Topic
 from distopt.comm.summaries import checksum, comparable
-from distopt.optim.trials import check_can_be_divided
+from distopt.optim.trials import Trials
 from distopt.optim.wrapper import parameters_of
 from distopt.precision.scalers import LossScaler
 from distopt.zero.params import (
@@ -24,7 +24,8 @@ from distopt.zero.params import (
     sharing_memory,
     sparse_embeddings,
 )
-from distopt.zero.wrapped import steps_whole_tensors
+from distopt.zero.steppers import OURS
+from distopt.zero.wrapped import REGISTERED, steps_whole_tensors
 
 SETTINGS = Topic("their arguments", "Pass the same arguments on every rank.")
 MODEL = Topic("their models", "Build the same model on every rank.")
@@ -125,6 +126,30 @@ def check_tensors(infos: Sequence[ParamInfo], options: Options) -> None:
     check_untied(sharing_memory(infos), {info for info in infos if info.param.requires_grad})
 
 
+def check_has_split(infos: Sequence[ParamInfo], options: Options) -> None:
+    if options.master_bits == 24 and not any(options.splits(info.dtype) for info in infos):
+        raise ValueError(
+            "master_bits=24 adds a byte to bfloat16 weights, and the model has none. Pass "
+            "dtype=torch.bfloat16, or leave master_bits out."
+        )
+
+
+def check_master_bits(
+    optimizers: Sequence[Optimizer], infos: Sequence[ParamInfo], options: Options
+) -> None:
+    if options.master_bits == 32 or not optimizers:
+        return
+    check_has_split(infos, options)
+    split = {id(info.param) for info in infos if options.splits(info.dtype)}
+    for each in optimizers:
+        if type(each) not in OURS and not split.isdisjoint(map(id, parameters_of(each))):
+            raise TypeError(
+                f"{type(each).__module__}.{type(each).__name__} can't step masters of 24 bits, "
+                "which only distopt's kernels read. Use distopt.AdamW, Adam, SGD or Lamb, or leave "
+                "master_bits out."
+            )
+
+
 def check_sparse(model: nn.Module, optimizers: Sequence[Optimizer], stage: int) -> None:
     sparse, names = sparse_embeddings(model), {id(p): name for name, p in model.named_parameters()}
     for optimizer in optimizers:
@@ -153,7 +178,7 @@ def check_sparse(model: nn.Module, optimizers: Sequence[Optimizer], stage: int) 
 
 
 def check_supported(optimizer: Optimizer, others: Iterable[object], *, sharded: bool) -> None:
-    """Raise if sharding would change what the optimizer computes.
+    """Raise if sharding would change what the optimizer computes, or if it couldn't be saved.
 
     Args:
         optimizer: It is left untouched.
@@ -166,15 +191,21 @@ def check_supported(optimizer: Optimizer, others: Iterable[object], *, sharded: 
             raise TypeError(f"{name} can't be sharded: {reason}")
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise ValueError(f"{name} can't be sharded with differentiable=True. Turn that off.")
-    if not steps_whole_tensors(optimizer):
+    is_registered = type(optimizer) in REGISTERED
+    if not (is_registered or steps_whole_tensors(optimizer)):
         return
     if (table := _table_by_parameter(optimizer)) is not None:
         raise TypeError(
             f"{name} can't be wrapped: its {table!r} looks parameters up by identity, and a step "
             "sees views of their shards. Keep such settings in its groups or in its state."
         )
+    trials = Trials(optimizer, others)
+    if is_registered:
+        trials.check_is_elementwise()
     if sharded:
-        check_can_be_divided(optimizer, others)
+        trials.check_can_be_divided()
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        trials.check_can_be_resumed()
 
 
 def warn_of_differences(model: nn.Module, world_size: int) -> None:

@@ -286,13 +286,15 @@ class GradProxies:
         self._prepare(infos)
         gradients, sharded = self.gradients, self.sharded
         if sharded.shards == 1:
-            return torch._foreach_norm(list(map(gradients.piece, infos)), order)
+            pieces = list(map(gradients.piece, infos))
+            wide = torch.float32 if {each.dtype for each in pieces} == {torch.bfloat16} else None
+            return torch._foreach_norm(pieces, order, dtype=wide)
         if order not in gradients.norms:
             self.sync("p.grad.norm() or clip_grad_norm_()", {_ORDER: order})
-            pieces = list(map(gradients.piece_if_live, sharded.infos))
-            mine = piece_norms(pieces, order, sharded.device)
+            live = list(map(gradients.piece_if_live, sharded.infos))
+            mine = piece_norms(live, order, sharded.device)
             gradients.norms[order] = join_norms(sharded.stack(mine), order)
-        dtypes = [gradients.piece(info).dtype.to_real() for info in infos]
+        dtypes = [sharded.bucket_of(info).master_dtype.to_real() for info in infos]
         copies = {dtype: gradients.norms[order].to(dtype, copy=True) for dtype in set(dtypes)}
         return [copies[dtype][info.index] for info, dtype in zip(infos, dtypes, strict=True)]
 
@@ -328,7 +330,13 @@ class GradProxies:
         pieces = self.gradients.pieces(infos)
         here = pieces[0].device
         found = torch.zeros(1, dtype=torch.float32, device=here)
-        torch._amp_foreach_non_finite_check_and_unscale_(pieces, found, inverse_scale.to(here))
+        unscale = torch._amp_foreach_non_finite_check_and_unscale_
+        # On a GPU it takes no bf16.
+        for narrow in (piece for piece in pieces if piece.dtype == torch.bfloat16):
+            unscale([wide := narrow.float()], found, inverse_scale.to(here))
+            narrow.copy_(wide)
+        if others := [piece for piece in pieces if piece.dtype != torch.bfloat16]:
+            unscale(others, found, inverse_scale.to(here))
         anywhere = self.sharded.stack(found).max().to(found_inf.device)
         found_inf.copy_(torch.maximum(found_inf, anywhere))
         self.gradients.norms.clear()

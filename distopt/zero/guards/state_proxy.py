@@ -19,7 +19,7 @@ from distopt.comm.streams import HOST
 from distopt.comm.summaries import checksum, comparable
 from distopt.optim.wrapper import State, parameters_of
 from distopt.zero.params import ParamInfo
-from distopt.zero.steppers import Sketch, Stepper, map_tensors
+from distopt.zero.steppers import Sketch, Stepper, as_whole, map_tensors, whole_shape
 
 aten = torch.ops.aten
 
@@ -156,7 +156,7 @@ class _Entry(_Mapping):
         stepper, info = self._stepper, self._info
         sketch, value = self._sketches()[key], self._proxy.local.get(info.param, {}).get(key)
         if stepper.sharded.shards == 1:
-            return info.shaped(value) if stepper.is_cut(key, value) else value
+            return as_whole(info, key, value) if stepper.is_cut(key, value) else value
         part = _Part(stepper, info, key, value)
         return part if sketch is None else _ShardedTensor(part, sketch)
 
@@ -196,13 +196,14 @@ class _Entry(_Mapping):
     def check(self, key: object, value: object) -> None:
         """Raise unless the value can be assigned."""
         info, part = self._info, value.part if isinstance(value, _ShardedTensor) else value
+        shape = whole_shape(info, key)
         if isinstance(part, _Part):
             if part.info is not info or part.stepper is not self._stepper:
                 part.refuse()
-        elif self._stepper.is_cut(key, value) and getattr(value, "shape", None) != info.shape:
+        elif self._stepper.is_cut(key, value) and getattr(value, "shape", None) != shape:
             raise ValueError(
                 f"The state {key!r} of {info.name} is cut into shards along with it, so it needs "
-                f"its shape, {tuple(info.shape)}."
+                f"its shape, {shape}."
             )
 
     def _sketches(self) -> Mapping[Any, Sketch | None]:
@@ -280,8 +281,7 @@ class _ShardedTensor(Tensor):
         part, info = self.part, self.part.info
         if not whole.dim() or not part.stepper.is_cut(part.key, part.value):
             return whole
-        mine = part.stepper.sharded.bucket_of(info).piece_range(info)
-        return info.flattened(whole.expand(info.shape))[mine]
+        return part.stepper.own_piece(info, part.key, whole.expand(self.shape))
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         self.part.refuse()
