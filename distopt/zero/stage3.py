@@ -8,6 +8,7 @@ of where the view was, and backward unshards the unit again.
 import bisect
 import sys
 import threading
+import zlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +23,7 @@ from torch._C._dynamo import eval_frame
 
 from distopt.comm.control import lock
 from distopt.comm.fingerprint import Topic
-from distopt.comm.summaries import checksum, device_checksum
+from distopt.comm.summaries import bytes_of, checksum, device_checksum
 from distopt.zero.backward import Participant
 from distopt.zero.bucket import Bucket
 from distopt.zero.guards.edits import EDITED_WEIGHTS, StateDictCopies
@@ -423,6 +424,9 @@ def _label(bucket: Bucket) -> str:
 
 def _checksum(full: Tensor) -> Tensor:
     """In pieces, since a checksum's temporaries can be three times the size of its input."""
+    if full.is_cpu:
+        # Even small ones would leave holes in the heap, some 60 MB for a model of 100M.
+        return torch.tensor(zlib.crc32(bytes_of(full).numpy().data), device=full.device)
     sums = [device_checksum(piece) for piece in full.split(max(len(full) // 64 * 8 + 8, 2048))]
     return sums[0] if len(sums) == 1 else device_checksum(torch.stack(sums))
 

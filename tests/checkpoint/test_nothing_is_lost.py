@@ -258,7 +258,8 @@ def test_buffers_that_have_drifted_load_as_the_error_advises(mode):
 def test_weights_that_have_drifted_load_as_the_error_advises(dtype):
     run, plain = Run(0, dtype=dtype).train(range(3)), Run(seed=1)
     run.model.head.bias.data.fill_(distopt.rank() + 1)
-    expected = copy.deepcopy(run.state())
+    with pytest.warns(RuntimeWarning, match="the ranks differ in their weights"):
+        expected = copy.deepcopy(run.state())
     expected["weights"]["head.bias"].fill_(1)
     with shared_folder() as folder:
         with pytest.raises(RuntimeError, match="has written its checkpoint.*head.bias"):

@@ -9,7 +9,8 @@ import pytest
 import distopt
 from tests.cli.test_demo import losses
 
-STEPS = 41
+# Some lengths of run are chaotic: at 41, plain torch turns noise of 1e-7 into 0.01 of loss.
+STEPS = 45
 
 
 @pytest.mark.slow

@@ -278,6 +278,7 @@ def test_unwrap_leaves_a_plain_model(stage, dtype, device):
     zero.train()
     expected = copy.deepcopy(zero.model.state_dict())
     zero.loss(3).backward()
+    zero.optimizer.zero_grad()
     model = zero.optimizer.unwrap(device=device)
     with pytest.raises(RuntimeError, match="has been unwrapped"):
         zero.optimizer.step()

@@ -47,6 +47,9 @@ def wrap_again(side, optimizer, step):
     if side.is_zero:
         stage = side.stage = (side.stage + step) % 4
         optimizer = distopt.ZeroOptimizer(side.model, optimizer, stage=stage)
+    elif hasattr(side.model, "seen"):
+        # Wrapping gives every rank the buffers of rank 0.
+        side.model.seen = side.seen_by_rank_0
     side.optimizer = optimizer
 
 
@@ -135,6 +138,7 @@ def clamp_in_a_hook(side, step):
 def count_in_a_buffer(side, step):
     seen = side.mean(lambda rank: batch(step, rank).double().mean() + rank)
     side.model.register_buffer("seen", seen)
+    side.seen_by_rank_0 = batch(step, 0).double().mean()
 
 
 @habit("backward")
