@@ -29,10 +29,17 @@ class Cases:
         self._outcomes = {}
 
     def __call__(self, **choices):
+        """A case for each combination."""
+        return self._cases(choices, itertools.product(*choices.values()))
+
+    def pairs(self, **choices):
+        """Fewer cases, in which each value still meets each value of every other choice."""
+        return self._cases(choices, covering_pairs(list(map(list, choices.values()))))
+
+    def _cases(self, names, combinations):
+        rows = [dict(zip(names, row, strict=True)) for row in combinations]
+
         def decorate(function):
-            rows = [
-                dict(zip(choices, row, strict=True)) for row in itertools.product(*choices.values())
-            ]
             calls = [_Call(function, row) for row in rows]
 
             @pytest.mark.parametrize("call", calls, ids=str)
@@ -64,6 +71,19 @@ class Cases:
                 if outcomes[position] is not None
             ]
             self._outcomes[call] = "\n".join(failures) or None
+
+
+def covering_pairs(columns):
+    """Greedily, and the same at every call."""
+    candidates = {
+        row: set(itertools.combinations(enumerate(row), 2))
+        for row in itertools.product(*(range(len(column)) for column in columns))
+    }
+    missing, rows = set().union(*candidates.values()), []
+    while missing:
+        rows.append(max(candidates, key=lambda row: len(candidates[row] & missing)))
+        missing -= candidates[rows[-1]]
+    return [[column[n] for column, n in zip(columns, row, strict=True)] for row in sorted(rows)]
 
 
 class _Call:

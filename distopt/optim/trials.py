@@ -97,7 +97,8 @@ class Trials:
 
     def check_can_be_resumed(self) -> None:
         """Raise unless its state and its groups can be saved, and are all that it has to save."""
-        if any(isinstance(value, Optimizer) for value in vars(self._optimizer).values()):
+        held = [v for k, v in vars(self._optimizer).items() if k not in ("state", "param_groups")]
+        if any(isinstance(each, Optimizer) for each in tree_leaves(held)):
             raise TypeError(
                 f"{self._name} can't be wrapped: part of its state is in another optimizer that "
                 "it holds, and couldn't be saved. Wrap that inner optimizer in ZeroOptimizer."

@@ -38,6 +38,13 @@ def test_offload_moves_the_state_to_a_column_of_its_own(command):
     assert row["offloaded"] == "4.00 GB"  # masters, gradients and two moments, over four ranks
 
 
+def test_the_narrow_formats_and_offloaded_weights(command):
+    narrow = ["--dtype", "bf16", "--state-bits", 8, "--master-bits", 24, "--grad-dtype", "bf16"]
+    rows = command("estimate", "1B", "--ranks", 1, *narrow, "--offload-all").table()
+    assert (rows["3"]["weights"], rows["3"]["offloaded"]) == ("0 B", "7.19 GB")
+    assert rows["2"]["weights"] == "2.00 GB"
+
+
 @pytest.mark.parametrize(
     "text", ["7.5B", "7.5b", "7.5 B", "7500M", ".0075T", "7.5e9", "7_500_000_000", "7,500,000,000"]
 )

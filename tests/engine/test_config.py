@@ -132,7 +132,6 @@ def test_skipped_keys_are_listed_and_change_nothing():
         ("sparse_attention", {"mode": "fixed"}, {"enabled": False}),
         ("compression_training", {"a": {"b": {"enabled": True}}}, {"a": {"b": {"enabled": False}}}),
         ("managed_gradient_accumulation", False, True),
-        ("data_types.grad_accum_dtype", "bf16", "FP32"),
         ("data_types.param_dtype", "bf16", "auto"),
         ("fp16.fp16_master_weights_and_grads", True, False),
         (f"{Z}.zero_quantized_weights", True, False),
@@ -147,8 +146,9 @@ def test_a_missing_feature_is_refused_only_when_on(path, on, off):
 
 
 def test_weights_are_not_offloaded_to_nvme_in_silence():
-    assert "offload_param is out of scope" in refusal({f"{Z}.offload_param.device": "nvme"})
-    assert load({f"{Z}.offload_param.device": "cpu"}).skipped == (f"{Z}.offload_param",)
+    assert "offload_param.device is out of scope" in refusal({f"{Z}.offload_param.device": "nvme"})
+    for keys in ({f"{Z}.offload_param.device": "cpu"}, {f"{Z}.cpu_offload_params": True}):
+        assert load(keys).zero_optimization.offload_param.device == "cpu"
 
 
 @pytest.mark.parametrize(

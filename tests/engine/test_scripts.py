@@ -178,6 +178,23 @@ def test_the_config_chooses_what_stays_in_fp32(stage):
 
 
 @slow
+@case(stage=[2, 3])
+def test_the_config_chooses_narrow_formats_and_offloads_weights(stage):
+    keys = {
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "AdamW", "params": {"state_bits": 8}},
+        "data_types": {"grad_accum_dtype": "bf16"},
+        "zero_optimization": {"offload_param": {"device": "cpu", "pin_memory": True}},
+    }
+    engine = engine_for(build(precision=torch.float32), stage=stage, **keys)
+    train(engine, range(4))
+    memory = engine.optimizer.memory()
+    assert (memory.weights == 0) == (memory.offloaded > 0) == (stage == 3)
+    assert stage == 3 or memory.gradients < memory.weights
+    assert engine.optimizer.state_dict()["state"][0]["exp_avg_codes"].any()
+
+
+@slow
 @case()
 def test_sync_buffers_reaches_the_optimizer():
     for mode, expected in [("mean", 0.5), ("rank0", 0), ("none", distopt.rank())]:

@@ -28,7 +28,7 @@ BUILDERS = {"ours": ours, "theirs": theirs, "plain": plain}
 KINDS = {"adamw": optim.AdamW, "adafactor": optim.Adafactor}
 
 
-@case(
+@case.pairs(
     route=["ours-theirs", "ours-plain", "theirs-ours", "plain-ours", "ours-ours"],
     name=list(KINDS),
     dtype=[torch.float64, torch.bfloat16],

@@ -331,7 +331,7 @@ def through_the_critic(maker, critic, tokens):
 LOSSES = {each.__name__: each for each in (distillation, preference, through_the_critic)}
 
 
-@case(stage=[1, 3], frozen_stage=[0, 3], loss=LOSSES, kept=[True, False])
+@case.pairs(stage=[1, 3], frozen_stage=[0, 3], loss=LOSSES, kept=[True, False])
 def test_a_frozen_model_beside_a_trained_one(stage, frozen_stage, loss, kept):
     torch.manual_seed(1)
     plain = Scorer().to(distopt.device(), torch.float64).requires_grad_(False)

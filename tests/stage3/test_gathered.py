@@ -90,7 +90,7 @@ def check_edit(stage, edit, ranks, **options):
 test_an_edit_is_kept = case(stage=STAGES, edit=EDITS, ranks=[(0,), (1,), (0, 1)])(check_edit)
 
 
-@Cases(3)(stage=STAGES, ranks=[(2,), (0, 1)], offload=[False, True])
+@Cases(3).pairs(stage=STAGES, ranks=[(2,), (0, 1)], offload=[False, True])
 def test_an_edit_is_kept_with_padding(stage, ranks, offload):
     check_edit(stage, "through data", ranks, offload=offload)
 

@@ -81,7 +81,7 @@ def generate(side, length=4, **options):
     return side.model.generate(input_ids=prompt, max_new_tokens=length, **options)
 
 
-@case(name=MODELS, stage=STAGES, reentrant=[None, False, True])
+@case.pairs(name=MODELS, stage=STAGES, reentrant=[None, False, True])
 def test_training_matches_one_process(name, stage, reentrant):
     zero, plain = both(MODELS[name], adamw, stage=stage, bucket_mb=0.004)
     if reentrant is not None:
@@ -143,7 +143,7 @@ def test_all_ranks_generate_and_save_together(name, stage):
     assert_same(zero, plain)
 
 
-@case(name=MODELS, stage=STAGES, inside_gathered=[False, True])
+@case.pairs(name=MODELS, stage=STAGES, inside_gathered=[False, True])
 def test_rank_0_generates_and_saves_alone(name, stage, inside_gathered):
     zero, plain = trained(name, stage)
     refused = stage == 3 and not inside_gathered

@@ -34,7 +34,7 @@ def no_sync(side, enabled=True):
     return side.optimizer.no_sync() if side.is_zero and enabled else contextlib.nullcontext()
 
 
-@case(stage=STAGES, offload=[False, True], quiet=["none", "all but the last", "all", "odd"])
+@case.pairs(stage=STAGES, offload=[False, True], quiet=["none", "all but the last", "all", "odd"])
 def test_a_varying_number_of_backwards(stage, offload, quiet):
     def loop(side):
         for step, count in enumerate([1, 3, 2]):
@@ -72,7 +72,7 @@ def test_gradients_that_are_never_cleared_go_on_adding_up(stage):
         compare(loop, stage=stage)
 
 
-@case(stage=STAGES, owner=["model", "optimizer", "inner", "layer"], set_to_none=[True, False])
+@case.pairs(stage=STAGES, owner=["model", "optimizer", "inner", "layer"], set_to_none=[True, False])
 def test_zero_grad_discards_a_backward(stage, owner, set_to_none):
     def loop(side):
         clearer = side.model.blocks[0] if owner == "layer" else getattr(side, owner)

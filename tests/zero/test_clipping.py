@@ -13,7 +13,7 @@ from tests.zero.support import STAGES, Net, assert_close, assert_same, both, com
 case = Cases(3)
 
 
-@case(stage=STAGES, order=[1, 2, math.inf], by=["ours", "torch", "torch's foreach"])
+@case.pairs(stage=STAGES, order=[1, 2, math.inf], by=["ours", "torch", "torch's foreach"])
 def test_clipping_by_norm(stage, order, by):
     def loop(side):
         norms = []

@@ -156,16 +156,18 @@ TRANSPORT_CHOICES = {
     "precision": ["float32", "bfloat16"],
     "offload": [False, True],
 }
-test_each_transport_on_one_rank = Cases(1)(**TRANSPORT_CHOICES)(check_transport)
-test_each_transport_on_two_ranks = pytest.mark.slow(Cases(2)(**TRANSPORT_CHOICES)(check_transport))
+test_each_transport_on_one_rank = Cases(1).pairs(**TRANSPORT_CHOICES)(check_transport)
+test_each_transport_on_two_ranks = pytest.mark.slow(
+    Cases(2).pairs(**TRANSPORT_CHOICES)(check_transport)
+)
 on_three_ranks = Cases(3)
 test_each_transport_on_three_ranks = pytest.mark.slow(
-    on_three_ranks(**TRANSPORT_CHOICES)(check_transport)
+    on_three_ranks.pairs(**TRANSPORT_CHOICES)(check_transport)
 )
 
 
 @pytest.mark.slow
-@on_three_ranks(stage=STAGES, name=OPTIMIZERS, precision=PRECISIONS)
+@on_three_ranks.pairs(stage=STAGES, name=OPTIMIZERS, precision=PRECISIONS)
 def test_each_optimizer_and_precision(stage, name, precision):
     check(OPTIMIZERS[name], OPTIMIZERS[name], precision, "shm", stage=stage)
 

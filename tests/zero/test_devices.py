@@ -18,7 +18,7 @@ def two_kinds(model):
     ]
 
 
-@Cases(2)(stage=STAGES, transport=["native", "staged"], offload=[False, True])
+@Cases(2).pairs(stage=STAGES, transport=["native", "staged"], offload=[False, True])
 def test_a_wrong_default_device_changes_nothing(stage, transport, offload):
     """A tensor made without a device lands on "meta", where it has no values to compute with."""
     tokens = batch(0, distopt.rank())

@@ -295,11 +295,12 @@ def test_no_other_optimizer_steps_a_wrapped_model(stage, how):
 class Pair(optim.SGD):
     def __init__(self, model):
         super().__init__(model.blocks.parameters(), lr=0.1)
-        self.second = sgd(model.head)
+        # As an attribute, it would be refused when this one is wrapped.
+        self.step_second = sgd(model.head).step
 
     def step(self):
         super().step()
-        self.second.step()
+        self.step_second()
 
 
 @case(stage=[0, 2])

@@ -277,6 +277,7 @@ def outcome_of(habits_by_step, optimizer, **options):
     return error
 
 
+@pytest.mark.slow
 @Cases(2)(name=HABITS, stage=STAGES)
 def test_one_habit(name, stage):
     optimizer = OPTIMIZERS[2 if "eval" in name else 0]

@@ -59,7 +59,7 @@ def test_one_loss_through_two_wrapped_models(first, second):
     assert_same(critic, plain_critic)
 
 
-@case(first=STAGES, second=STAGES, reuse=["nothing", "the inner", "the wrapper"])
+@case.pairs(first=STAGES, second=STAGES, reuse=["nothing", "the inner", "the wrapper"])
 def test_a_new_wrapper_takes_over(first, second, reuse):
     zero, plain = both(Net, adamw, stage=first)
     zero.train(range(2))

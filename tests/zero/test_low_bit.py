@@ -111,6 +111,7 @@ def test_lamb_steps_masters_of_24_bits(stage):
         assert_close(master, masters[number].detach(), rtol=2**-15, atol=1e-8)
 
 
+@pytest.mark.slow
 @on_three(stage=STAGES, offload=[False, True])
 def test_bf16_gradients_are_the_fp32_mean_rounded_once(stage, offload):
     options = {"precision": torch.float32, "stage": stage, "offload": offload}
@@ -125,6 +126,7 @@ def test_bf16_gradients_are_the_fp32_mean_rounded_once(stage, offload):
         assert_close(before[name] - weight.to(exact), exact, rtol=2**-8, atol=3e-7)
 
 
+@pytest.mark.slow
 @on_three(stage=STAGES, syncs=[False, True])
 def test_bf16_gradients_accumulate_and_are_clipped(stage, syncs):
     zero, plain = both(Net, sgd, precision=torch.float32, stage=stage, grad_dtype=BF16)
@@ -185,7 +187,8 @@ def test_a_layer_that_is_unfrozen_later_gets_its_corrections(stage):
     assert_close(moved, torch.full_like(moved, 1e-4), rtol=0, atol=1e-5)
 
 
-@on_three(stage=STAGES, formats=[0, 1, 2], offload=[False, True])
+@pytest.mark.slow
+@on_three.pairs(stage=STAGES, formats=[0, 1, 2], offload=[False, True])
 def test_memory_is_the_estimate(stage, formats, offload):
     options = [LEAST, {"dtype": BF16, "grad_dtype": BF16}, {"master_bits": 32}][formats]
     options = {**options, "offload": "all" if offload and stage == 3 else offload}

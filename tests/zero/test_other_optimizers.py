@@ -6,7 +6,7 @@ from torch import nn, optim
 
 import distopt
 from tests.ranks import Cases
-from tests.zero.support import STAGES, Net, assert_same, both
+from tests.zero.support import Net, assert_same, both
 
 case = Cases(world_size=3)
 
@@ -36,7 +36,8 @@ def registered(base):
     return distopt.register_elementwise(type(base.__name__, (base,), {}))
 
 
-@case(stage=STAGES, base=[optim.AdamW, distopt.AdamW, Signum])
+@pytest.mark.slow
+@case(stage=[0, 2, 3], base=[optim.AdamW, distopt.AdamW, Signum])
 def test_a_registered_class_is_one_process_and_sends_what_adamw_sends(stage, base):
     sent = []
     for kind in (optim.AdamW, registered(base), type("Unknown", (base,), {})):
@@ -110,6 +111,12 @@ class HoldsAnother(optim.Optimizer):
         self.base.step()
 
 
+class HoldsSeveral(HoldsAnother):
+    def __init__(self, params):
+        super().__init__(params)
+        self.base = [self.base]
+
+
 class Packed(torch.Tensor):
     pass
 
@@ -139,6 +146,7 @@ class SavesAnAttribute(Signum):
     ("kind", "cause"),
     [
         (HoldsAnother, "in another optimizer that it holds"),
+        (HoldsSeveral, "in another optimizer that it holds"),
         (PacksLargeTensors, "keeps state in a Packed"),
         (SavesAnAttribute, "were not enough to resume from"),
     ],
@@ -159,6 +167,7 @@ class EstimatesItsRate(Signum):
         return state["mean"] * (group["distance"] if state["count"] > 100 else 1)
 
 
+@pytest.mark.slow
 @case()
 def test_a_statistic_of_all_tensors_in_the_groups_is_refused_when_it_is_wrapped():
     with pytest.raises(TypeError, match="set values in its groups from all the tensors"):

@@ -49,13 +49,15 @@ def check(kind, path, precision, **options):
 
 
 @pytest.mark.slow
-@case(stage=STAGES, kind=KINDS, precision=["float32", "bfloat16", "float16"], offload=[False, True])
+@case.pairs(
+    stage=STAGES, kind=KINDS, precision=["float32", "bfloat16", "float16"], offload=[False, True]
+)
 def test_the_fused_step_matches_one_plain_process(stage, kind, precision, offload):
     check(kind, "fused", precision, stage=stage, offload=offload)
 
 
 @pytest.mark.slow
-@case(stage=STAGES, kind=KINDS, path=["for-loop", "foreach"])
+@case.pairs(stage=STAGES, kind=KINDS, path=["for-loop", "foreach"])
 def test_the_other_paths_match_one_plain_process(stage, kind, path):
     check(kind, path, "bfloat16", stage=stage)
 

@@ -67,7 +67,9 @@ def test_512_micro_batches_add_up_in_fp32(stage, quiet):
     assert masters(optimizer).tolist() == [-512] * 32
 
 
-@case(stage=STAGES, offload=[False, True], edit=["load_state_dict", "clamp", ".data", "= new"])
+@case.pairs(
+    stage=STAGES, offload=[False, True], edit=["load_state_dict", "clamp", ".data", "= new"]
+)
 def test_an_edit_reaches_the_masters_and_the_rest_keep_their_bits(stage, offload, edit):
     model = Dot()
     optimizer = wrap(model, lr=2**-12, stage=stage, dtype=torch.bfloat16, offload=offload)
@@ -223,7 +225,9 @@ def test_buffers_and_layers_with_running_statistics_keep_their_dtype(stage):
     assert model[1].running_var.dtype == torch.float32
 
 
-@Cases(3)(stage=STAGES, transport=transports.NAMES, wire=["bfloat16", "float16"], count=[1, 3])
+@Cases(3).pairs(
+    stage=STAGES, transport=transports.NAMES, wire=["bfloat16", "float16"], count=[1, 3]
+)
 def test_a_16_bit_wire_halves_the_traffic_and_sums_in_fp32(stage, transport, wire, count):
     # Each term fits in 16 bits. The sum over ranks needs more, and would overflow fp16.
     terms = [49152.0, 49152.0, 3.0]

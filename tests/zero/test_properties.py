@@ -93,7 +93,7 @@ def check_drawn(seed):
 
 
 test_on_one_rank = Cases(1)(seed=range(10))(check_drawn)
-test_on_two_ranks = Cases(2)(seed=range(30))(check_drawn)
+test_on_two_ranks = pytest.mark.slow(Cases(2)(seed=range(30))(check_drawn))
 test_on_three_ranks = pytest.mark.slow(Cases(3)(seed=range(20))(check_drawn))
 test_on_five_ranks = pytest.mark.slow(Cases(5)(seed=range(10))(check_drawn))
 

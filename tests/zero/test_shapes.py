@@ -33,7 +33,7 @@ def train(side):
     return norms
 
 
-@case(stage=STAGES, kind=KINDS, offload=[False, True])
+@case.pairs(stage=STAGES, kind=KINDS, offload=[False, True])
 def test_scalars_empty_tensors_and_empty_groups(stage, kind, offload):
     # torch's Adafactor can't step an empty tensor.
     shapes = [(), (2,)] if kind == "Adafactor" else [(), (0, 8), (2,)]

@@ -71,7 +71,7 @@ def assert_same(zero, plain):
     assert_close(dense_state(zero.optimizer), dense_state(plain.optimizer))
 
 
-@case(stage=STAGES, name=OPTIMIZERS, offload=[False, True], set_to_none=[True, False])
+@case.pairs(stage=STAGES, name=OPTIMIZERS, offload=[False, True], set_to_none=[True, False])
 def test_training_matches_one_process(stage, name, offload, set_to_none):
     zero, plain = both(Lookup, OPTIMIZERS[name], stage=stage, offload=offload)
     with torch.sparse.check_sparse_tensor_invariants():

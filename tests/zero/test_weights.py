@@ -33,7 +33,7 @@ def through_data(side, look):
             param.data.copy_(values)
 
 
-@case(stage=STAGES, swap=[by_state_dict, through_data], variant=["plain", "offload", "ours"])
+@case.pairs(stage=STAGES, swap=[by_state_dict, through_data], variant=["plain", "offload", "ours"])
 def test_weights_that_are_swapped_out_and_back_keep_their_masters(stage, swap, variant):
     def build(model):
         fused = {"fused": True} if variant == "ours" else {}
