@@ -357,6 +357,7 @@ class Update:
 
     Attributes:
         takes_factor: Whether the optimizers can multiply the gradients as they read them.
+        runs: How often it has run.
     """
 
     def __init__(
@@ -367,7 +368,7 @@ class Update:
         by_any = set().union(*changing)
         unfused = [s for s, each in zip(changing, wrapped, strict=True) if not each.is_fused()]
         self.takes_factor = all(each.stepper.takes_factor for each in wrapped)
-        self._edits = core.edits
+        self._edits, self.runs = core.edits, 0
         self._changes = {
             bucket: infos
             for bucket in core.sharded.buckets
@@ -400,6 +401,7 @@ class Update:
         for gather in gathers:
             gather.wait()
         self._edits.accept()
+        self.runs += 1
 
     def _call(self, key: int | None, factor: Tensor | None) -> None:
         for calls in self._calls:

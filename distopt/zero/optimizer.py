@@ -347,7 +347,7 @@ class ZeroOptimizer(Wrapper):
         if factor is not None:
             gradients.multiply_later(self._stepped(), factor)
         self._core.share_state_keys("step()", gradients.live)
-        if gradients.buckets:
+        if update.runs == 1 and gradients.buckets:
             # A first step makes its state between temporaries, which leave holes.
             self._core.sharded.trim_heap(gradients.buckets[0])
 
