@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from distopt.comm.streams import HOST
 from distopt.optim.wrapper import parameters_of
 from distopt.precision.masters import master_dtype
-from distopt.zero import ShardedParameter, ShardView, Span
+from distopt.zero import ShardView, Span, inside_swapped
 
 # So many elements are updated at a time, which bounds the copies of 16- and 24-bit weights.
 _CHUNK = 2**23
@@ -34,7 +35,7 @@ class EMA:
     Buffers are not averaged. A frozen parameter's average starts when it is first found trainable.
 
     Args:
-        optimizer: A ZeroOptimizer, or any other optimizer.
+        optimizer: A ZeroOptimizer, or a plain optimizer that is not going to be wrapped.
         decay: Each update keeps this much of the average. It may be changed between updates.
 
     Example:
@@ -61,7 +62,15 @@ class EMA:
         self.optimizer, self.decay = optimizer, _checked(decay)
         self._averages: dict[Tensor, Average] = {}
         self._is_swapped = False
-        self._views = self._find_views()
+        self._views: dict[Tensor, ShardView] = {}
+        found = ShardView.by_wrapper(list(parameters_of(optimizer)))
+        self._wrappers = [view for view, _ in found if view is not None]
+        for param in (param for view, params in found if view is None for param in params):
+            if param.is_meta or type(param).__name__ in ("DTensor", "ShardedParameter"):
+                raise TypeError(
+                    "EMA needs each weight's values, and one is on the meta device, or in shards "
+                    "that no ZeroOptimizer holds. Build it after wrapping, on the ZeroOptimizer."
+                )
         for view, params in self._parts("EMA()"):
             self._start(view, params)
 
@@ -85,7 +94,8 @@ class EMA:
     def swapped(self) -> Iterator[None]:
         """A block in which the model has the averages for its weights. Every rank enters it.
 
-        The weights wait in host memory, and come back bit for bit.
+        The weights wait in host memory, and come back bit for bit. Inside, the optimizer can't be
+        stepped, saved or loaded.
         """
         self._check_not_swapped("ema.swapped()")
         with ExitStack() as stack:
@@ -99,7 +109,11 @@ class EMA:
                     _overwrite(param, self._averages[param].span.shaped(average))
             self._is_swapped = True
             stack.callback(setattr, self, "_is_swapped", False)
-            stack.enter_context(self.optimizer.register_step_pre_hook(self._refuse_step))
+            for name in ("step", "state_dict", "load_state_dict"):
+                register = getattr(self.optimizer, f"register_{name}_pre_hook")
+                stack.enter_context(
+                    register(partial(self._check_not_swapped, f"optimizer.{name}()"))
+                )
             yield
 
     def state_dict(self) -> dict[str, Any]:
@@ -167,50 +181,38 @@ class EMA:
 
     def _parts(self, phase: str) -> list[tuple[ShardView | None, list[Tensor]]]:
         """The parameters by the wrapper that holds them, whose masters are then up to date."""
-        params = list(parameters_of(self.optimizer))
-        for view, _ in ShardView.by_wrapper(params):
+        found = ShardView.by_wrapper(list(parameters_of(self.optimizer)))
+        wrappers = [view for view, _ in found if view is not None]
+        if len(wrappers) != len(self._wrappers) or not all(
+            map(ShardView.is_same, wrappers, self._wrappers)
+        ):
+            raise RuntimeError(
+                f"{phase} can't go on: the model has been wrapped or unwrapped since this EMA was "
+                "built. Build it after wrapping. To keep the averages, load this one's "
+                "state_dict() into the new one."
+            )
+        parts: dict[ShardView | None, list[Tensor]] = {}
+        for view, params in found:
             if view is not None:
                 view.absorb_edits()
-        views, parts = self._find_views(), dict[ShardView | None, list[Tensor]]()
-        for param in params:
-            self._follow(param, views.get(param), phase)
-            parts.setdefault(views.get(param), []).append(param)
-        self._views = views
+            for param in params:
+                holder = view if view is not None and view.holds(param) else None
+                if holder is not None and param not in self._views:
+                    self._move_into(holder, param)
+                parts.setdefault(holder, []).append(param)
         return list(parts.items())
 
-    def _follow(self, param: Tensor, view: ShardView | None, phase: str) -> None:
-        """Keep a whole average when its parameter moves into a bucket. A shard can't follow."""
-        before = self._views.get(param)
-        if view is None and isinstance(param, ShardedParameter):
-            raise RuntimeError(f"{phase} needs the ZeroOptimizer, which is gone. Keep that.")
-        if param not in self._averages or (
-            view.is_same(before) if view and before else view is before
-        ):
-            return
-        if self._divided_by(param) is not None:
-            raise RuntimeError(
-                f"{phase} can't go on: the model has been unwrapped or wrapped again, and the "
-                "averages are in the old shards. Build a new EMA, and load this one's state_dict()."
-            )
-        span, values = self._averages[param]
-        self._views.pop(param, None)
-        self._views.update({} if view is None else {param: view})
-        moved = self._averages[param] = self._blank(param)
-        moved.values.copy_(moved.span.flattened(span.shaped(values)))
+    def _move_into(self, view: ShardView, param: Tensor) -> None:
+        """One that was frozen may have a whole average, from a load."""
+        self._views[param] = view
+        if param in self._averages:
+            span, values = self._averages[param]
+            moved = self._averages[param] = self._blank(param)
+            moved.values.copy_(moved.span.flattened(span.shaped(values)))
 
-    def _find_views(self) -> dict[Tensor, ShardView]:
-        found = ShardView.by_wrapper(list(parameters_of(self.optimizer)))
-        return {p: view for view, params in found if view for p in params if view.holds(p)}
-
-    def _check_not_swapped(self, call: str) -> None:
+    def _check_not_swapped(self, call: str, *_: object) -> None:
         if self._is_swapped:
-            raise RuntimeError(
-                f"{call} can't run inside `with ema.swapped():`, where the model has the averages "
-                "for its weights. Call it after the block."
-            )
-
-    def _refuse_step(self, *_: object) -> None:
-        self._check_not_swapped("optimizer.step()")
+            raise inside_swapped(call)
 
 
 def _checked(decay: Any) -> float:

@@ -1,6 +1,7 @@
 """``distopt.EMA`` against an average kept by hand, in one process."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -83,19 +84,34 @@ def test_it_follows_the_masters_which_come_back_bit_for_bit(stage, master_bits):
 
 
 @case()
-def test_it_may_be_built_before_wrapping_and_is_read_after_unwrapping():
-    _, plain = both()
-    model = copy.deepcopy(plain.model)
-    inner = type(plain.optimizer)(model.parameters(), **plain.optimizer.defaults)
-    ema = distopt.EMA(inner, DECAY)
-    zero = type(plain)(model, distopt.ZeroOptimizer(model, inner, stage=3), inner, [distopt.rank()])
+def test_it_is_built_after_wrapping_and_can_be_read_after_unwrapping():
+    zero, plain = both(stage=3)
+    ema = distopt.EMA(zero.optimizer, DECAY)
     train(zero, ema, range(2))
     expected = dict(enumerate(each.data for each in by_hand(plain, range(2)).parameters()))
     zero.optimizer.unwrap()
     found = ema.state_dict()["averages"]
     assert_close(found, {number: expected[number] for number in found})
-    with pytest.raises(RuntimeError, match="Build a new EMA"):
-        ema.update()
+    # Wrapping replaces each rank's weights, from which an earlier average would have started.
+    early = distopt.EMA(plain.optimizer, DECAY)
+    wrapper = distopt.ZeroOptimizer(plain.model, plain.optimizer)
+    for each in (ema, early):
+        with pytest.raises(RuntimeError, match="Build it after wrapping"):
+            each.update()
+    distopt.EMA(wrapper, DECAY).load_state_dict(ema.state_dict())
+
+
+@case(stage=[1, 3])
+def test_a_layer_that_is_unfrozen_later_joins_in(stage):
+    zero, plain = both(stage=stage)
+    ema = distopt.EMA(zero.optimizer, DECAY)
+    for side in (zero, plain):
+        side.model.blocks[1].up.requires_grad_(True)
+    train(zero, ema, range(3))
+    plain.train([0])
+    expected = by_hand(plain, [1, 2]).blocks[1].up.weight
+    with ema.swapped():
+        assert_close(zero.model.state_dict()["blocks.1.up.weight"], expected.data)
 
 
 def save(folder):
@@ -144,15 +160,25 @@ def test_a_plain_optimizer_with_any_strides_and_16_bits():
     assert_close(ema.state_dict()["averages"][0], expected)
 
 
-def test_what_would_be_lost_inside_the_block_is_refused():
-    zero, plain = both()
-    for side in (zero, plain):
-        ema = distopt.EMA(side.optimizer, DECAY)
-        with ema.swapped():
-            for call in (side.optimizer.step, ema.update, ema.swapped().__enter__):
-                with pytest.raises(RuntimeError, match="Call it after the block"):
-                    call()
+def test_what_would_be_lost_inside_the_block_is_refused(tmp_path):
+    for side in both():
+        optimizer, ema = side.optimizer, distopt.EMA(side.optimizer, DECAY)
         train(side, ema, [0])
+        things, saved = {"model": side.model, "optimizer": optimizer}, optimizer.state_dict()
+        distopt.save(tmp_path, things)
+        calls = [optimizer.step, optimizer.state_dict, partial(optimizer.load_state_dict, saved)]
+        calls += [partial(each, tmp_path, things) for each in (distopt.save, distopt.load)]
+        if side.is_zero:
+            calls += [optimizer.unwrap, partial(distopt.ZeroOptimizer, side.model, optimizer)]
+        before = weights_of(side.model)
+        with ema.swapped():
+            for call in (*calls, ema.update, ema.swapped().__enter__):
+                with pytest.raises((RuntimeError, ValueError), match="Call it after the block"):
+                    call()
+            distopt.save(tmp_path / "averaged", {"model": side.model})
+        low_bit.assert_equal(weights_of(side.model), before)
+        low_bit.assert_equal(optimizer.state_dict()["state"], saved["state"])
+        train(side, ema, [1])
 
 
 @pytest.mark.parametrize("decay", [-0.1, 1.5, "0.9", True, float("nan")])

@@ -68,7 +68,7 @@ class SideStream:
         self._device = device
         self._runtime = torch.get_device_module(device)
         self._stream = self._runtime.Stream() if device == HOST else self._runtime.Stream(device)
-        self._unawaited = Handle()
+        self._unawaited: list[Handle] = []
 
     def host_buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """For a moment. torch keeps such buffers for the next use, in powers of two."""
@@ -103,12 +103,16 @@ class SideStream:
 
     def copy_unawaited(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """For a target that only this stream reads, and the host after ``synchronize``."""
-        self._unawaited.wait()
-        self._unawaited = self.copy(target, source)
+        self._unawaited.append(self.copy(target, source))
+
+    def wait_for_unawaited(self) -> None:
+        """Let go of their sources. The current stream waits, and the host doesn't."""
+        while self._unawaited:
+            self._unawaited.pop().wait()
 
     def synchronize(self) -> None:
         """Block until the host may touch the memory of every copy so far."""
-        self._unawaited.wait()
+        self.wait_for_unawaited()
         if self._device != HOST:
             self._stream.synchronize()
 

@@ -39,7 +39,7 @@ class TensorGroup:
     """Parameters that one kernel call can step: alike in group, device, dtype and step count.
 
     Attributes:
-        step_count: The steps they have taken. None if they have no state. SGD's is at most 1.
+        step_count: The steps they have taken, or None with no state. SGD counts only in 8 bits.
         rows: Their places among all the parameters that have a gradient.
         states: Each one's entry in ``optimizer.state``, or a new dict.
         columns: The tensors under each of the state's keys. Empty if they have none.

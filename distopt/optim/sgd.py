@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from distopt.optim.base import ShardableOptimizer, State, TensorGroup, rate_for
 from distopt.optim.checks import Group, check_number
+from distopt.optim.kernels.formats import first_dither
 from distopt.optim.kernels.interface import Batch, SgdRule
 from distopt.optim.state_bits import CODES, bits_of, bits_option
 
@@ -94,9 +95,15 @@ class SGD(ShardableOptimizer):
         return (_BUFFER,) if group["momentum"] else ()
 
     def _step_count(self, state: State) -> float | None:
-        return None if state.get(_BUFFER) is None and CODES[_BUFFER] not in state else 1
+        if CODES[_BUFFER] not in state:
+            return None if state.get(_BUFFER) is None else 1
+        # Only the dither needs a count, so a state that comes from 32 bits has none.
+        state.setdefault("step", 1)
+        return super()._step_count(state)
 
     def _new_state(self, tensors: TensorGroup, weight: Tensor, gradient: Tensor) -> State:
+        if bits_of(tensors.group) == 8:
+            return super()._new_state(tensors, weight, gradient)
         return self._zero_moments(tensors, gradient if gradient.is_sparse else weight)
 
     def _batch(self, tensors: TensorGroup) -> Batch:
@@ -118,5 +125,8 @@ class SGD(ShardableOptimizer):
                 nesterov=bool(group["nesterov"]),
                 maximize=bool(group["maximize"]),
                 first=tensors.step_count is None,
+                dither=first_dither(tensors.step_count or 0),
             )
+            if batch.scales:
+                self._count_step(tensors)
             tensors.kernels.sgd(batch, rule)

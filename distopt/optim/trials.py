@@ -19,11 +19,11 @@ from torch.utils._pytree import tree_leaves
 from distopt.comm.summaries import comparable
 from distopt.optim.kernels.formats import GROUP
 from distopt.optim.state_bits import SCALE_KEYS
-from distopt.optim.wrapper import State, call_on, run_step, settings_of
+from distopt.optim.wrapper import State, call_on, parameters_of, run_step, settings_of
 
 #: The size of a trial's tensors, in each dimension.
 SIDE = 4
-# Optimizers that quantise their state leave smaller matrices alone.
+# Optimizers that quantise their state leave smaller tensors alone.
 _LARGE_SIDE = 64
 _STEPS = 4
 # By name, because for a scalar parameter the shape wouldn't tell.
@@ -101,7 +101,8 @@ class Trials:
         if any(isinstance(each, Optimizer) for each in tree_leaves(held)):
             raise TypeError(
                 f"{self._name} can't be wrapped: part of its state is in another optimizer that "
-                "it holds, and couldn't be saved. Wrap that inner optimizer in ZeroOptimizer."
+                "it holds, and couldn't be saved. Wrap the inner one by itself, or "
+                "several as a list."
             )
         whole = self._attempt(_large)
         if isinstance(whole, Exception):
@@ -203,10 +204,14 @@ def _beside(neighbour_size: float | None, twin: Optimizer) -> _Outcome:
 
 def _large(twin: Optimizer, resume: Callable[[], Optimizer] | None = None) -> _Outcome:
     """Step one tensor a group. Half way, the state and the groups go to a new optimizer."""
+    largest = max(parameters_of(twin), key=Tensor.numel)
     groups: list[list[Tensor]] = []
     for group in twin.param_groups:
-        dims = max((param.dim() for param in group["params"]), default=2)
-        shape = [_LARGE_SIDE] * 2 + [1] * (dims - 2) if dims > 1 else [SIDE] * dims
+        dims = group["params"][0].dim() if group["params"] else 2
+        shape = [SIDE] * dims
+        if largest.numel() >= _LARGE_SIDE**2 and any(p is largest for p in group["params"]):
+            extra = largest.dim() - 2
+            shape = [_LARGE_SIDE**2] if extra < 0 else [_LARGE_SIDE] * 2 + [1] * extra
         groups.append([nn.Parameter(torch.randn(shape))])
     state: State = {}
     for step in range(_STEPS):
@@ -226,6 +231,9 @@ def _in_slices(count: int, twin: Optimizer) -> _Outcome:
     def cut(matrix: Tensor) -> Sequence[Tensor]:
         return matrix.view(-1).chunk(count) if count else [matrix]
 
+    for group in twin.param_groups:
+        # At a small rate, any update would pass for any other.
+        group["lr"] = group["lr"] * 0 + 0.1
     matrices = [torch.randn(SIDE, GROUP) for _ in twin.param_groups]
     slices = list(map(cut, matrices))
     state: State = {}

@@ -4,6 +4,7 @@ Read ``optimizer``, ``layout``, ``bucket``, ``schedule`` and ``stage3``, in that
 folders use only the names below.
 """
 
+from distopt.zero.core import inside_swapped
 from distopt.zero.guards.checks import check_model
 from distopt.zero.guards.sharded_param import ShardedParameter
 from distopt.zero.layout import default_capacity
@@ -33,6 +34,7 @@ __all__ = [
     "check_model",
     "default_capacity",
     "estimate_memory",
+    "inside_swapped",
     "is_wrapped",
     "register_elementwise",
     "sparse_embeddings",

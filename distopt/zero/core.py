@@ -59,6 +59,7 @@ class Core:
 
     def __init__(self, comm: Communicator, optimizers: Sequence[Optimizer]) -> None:
         self.comm, self.optimizers = comm, optimizers
+        self.is_swapped = False
 
     def sync_state(
         self,
@@ -140,9 +141,9 @@ class Core:
         names = [name for each in optimizers for name in modes_of(each)]
         return {name: partial(_switch_mode, weakref.ref(self), places, name) for name in names}
 
-    def objection_inside_gathered(self, phase: str) -> Exception | None:
+    def objection_to_writing(self, phase: str) -> Exception | None:
         """To a call that writes the shards."""
-        return None
+        return inside_swapped(phase) if self.is_swapped else None
 
     def _adopt(self, sharded: ShardedModel, large: Sequence[object] = ()) -> None:
         """Divide the optimizers' state along these buckets."""
@@ -237,7 +238,7 @@ class ZeroCore(Core):
 
     def sync_for_step(self, same: Fingerprint) -> None:
         """``sync_state``, which here also evens out the buffers and looks for drift."""
-        error, factors = self.objection_inside_gathered(_STEP), self.proxies.unread
+        error, factors = self.objection_to_writing(_STEP), self.proxies.unread
         self.proxies.unread = []
         if self.comm.size == 1 or self._retirement is not None:
             self.sync_state(_STEP, same, error=error)
@@ -285,9 +286,9 @@ class ZeroCore(Core):
             self._update = basis, Update(self, self.gradients.piece_if_live)
         return self._update[1]
 
-    def objection_inside_gathered(self, phase: str) -> Exception | None:
+    def objection_to_writing(self, phase: str) -> Exception | None:
         if self.stage3 is None or not self.stage3.pinned:
-            return None
+            return super().objection_to_writing(phase)
         return RuntimeError(
             f"{phase} can't run inside `with optimizer.gathered():` at stage 3, where the model "
             "uses a copy of the shards. Call it after the block."
@@ -427,7 +428,7 @@ def _switch_mode(
             continue
         if isinstance(core, ZeroCore) and not core.drift.steps:
             core.edits.suspect_all()
-        core.sync_state(phase, error=core.objection_inside_gathered(phase))
+        core.sync_state(phase, error=core.objection_to_writing(phase))
         stepper = core.wrapped[place].stepper
         assert isinstance(stepper, WholeTensorStepper)
         stepper.method = method
@@ -435,6 +436,13 @@ def _switch_mode(
             Update(core, lambda _: None, [core.wrapped[place]]).run()
         finally:
             stepper.method = None
+
+
+def inside_swapped(call: str) -> Exception:
+    return RuntimeError(
+        f"{call} can't run inside `with ema.swapped():`, where the model has the averages for its "
+        "weights. Call it after the block."
+    )
 
 
 def release(sharded: ShardedModel, stage3: Stage3 | None, device: torch.device | None) -> None:

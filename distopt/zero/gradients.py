@@ -156,7 +156,12 @@ class Gradients:
         for piece in self.pieces(infos, joined=True):
             alike[piece.device, piece.dtype].append(piece)
         for (device, dtype), pieces in alike.items():
-            torch._foreach_mul_(pieces, factor.reshape(()).to(device, master_dtype(dtype)))
+            if dtype == master_dtype(dtype):
+                torch._foreach_mul_(pieces, factor.reshape(()).to(device, dtype))
+                continue
+            # With no dimension, a GPU would round the factor to 16 bits too.
+            for piece in pieces:
+                piece.mul_(factor.reshape(1).to(device, torch.float32))
         self.norms.clear()
 
     def multiply_later(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:

@@ -177,7 +177,10 @@ def _buffer_bytes(
         for bucket in buckets:
             units[bucket.unit] += bucket.length * bucket.dtype.itemsize
         root = units.pop(ROOT_UNIT, 0)
-        total += root + sum(size for _, size in units.most_common(2))
+        # One computes and one is prefetched. Offloaded, a third is on its way back.
+        total += root + sum(
+            size for _, size in units.most_common(3 if options.offload == "all" else 2)
+        )
     if options.shards(world_size) > 1 and not options.offload:
         total += 2 * sum(info.numel * master_dtype(info.dtype).itemsize for info in owned)
     return total + sum(each.numel() * each.itemsize for each in model.buffers())

@@ -284,7 +284,7 @@ class ZeroOptimizer(Wrapper):
         core = self._core
         target = None if device is None else torch.empty(0, device=device).device
         with core.sharded.without_changed():
-            core.sync_state("unwrap()", error=core.objection_inside_gathered("unwrap()"))
+            core.sync_state("unwrap()", error=core.objection_to_writing("unwrap()"))
             core.sync_buffers("unwrap()")
             core.check_ranks_agree("unwrap()")
             is_due = any(core.comm.check_ranks("unwrap()", share=core.gradients.awaits_step))

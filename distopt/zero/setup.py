@@ -18,7 +18,7 @@ from distopt.comm.streams import HOST
 from distopt.comm.summaries import from_masks, to_mask
 from distopt.optim.ownership import mark_wrapped, was_wrapped
 from distopt.precision.scalers import LossScaler
-from distopt.zero.core import CORES, ZeroCore, release
+from distopt.zero.core import CORES, ZeroCore, inside_swapped, release
 from distopt.zero.guards import checks
 from distopt.zero.guards.grad_proxy import GONE, GradProxy
 from distopt.zero.guards.sharded_param import OWNERS
@@ -224,6 +224,8 @@ def _take_over(
     owners = [stage3 for stage3 in OWNERS if stage3.sharded.holds_any(params)]
     if any(stage3.pinned for stage3 in owners):
         raise RuntimeError("A model can't be wrapped inside `with optimizer.gathered():`.")
+    if any(core.is_swapped for core in cores):
+        raise inside_swapped(_PHASE)
 
     def place(sharded: ShardedModel) -> int:
         return next(i for i, param in enumerate(params) if sharded.holds_any([param]))

@@ -15,7 +15,7 @@ from distopt.comm.communicator import Cargo
 from distopt.comm.streams import HOST
 from distopt.optim.wrapper import State
 from distopt.zero.bucket import State as Weights
-from distopt.zero.core import CORES, Core, ZeroCore
+from distopt.zero.core import CORES, Core, ZeroCore, inside_swapped
 from distopt.zero.gathered import gathered
 from distopt.zero.guards.sharded_param import OWNERS
 from distopt.zero.model import ShardedModel
@@ -128,7 +128,7 @@ class ShardView:
     def catch_up(self, phase: str, *, collective: bool, to_write: bool = False) -> None:
         """Bring the masters up to date with all that the user has done."""
         if self._core is not None and (collective or self.comm.size == 1):
-            error = self._core.objection_inside_gathered(phase) if to_write else None
+            error = self._core.objection_to_writing(phase) if to_write else None
             self._core.sync_state(phase, error=error, compares=to_write)
         else:
             if self._stage3 is not None:
@@ -146,19 +146,20 @@ class ShardView:
     @contextmanager
     def swapped(self, pieces: Mapping[Tensor, Tensor], phase: str) -> Iterator[None]:
         """Inside, these parameters have other masters. Collective to enter, and not to leave."""
+        assert self._core is not None
         self.catch_up(phase, collective=True, to_write=True)
-        put_back = self.copy_to_host()
+        put_back, self._core.is_swapped = self.copy_to_host(), True
         try:
             for param, values in pieces.items():
                 self.set_piece(param, values)
             self.write(set(map(id, pieces)))
             yield
         finally:
+            self._core.is_swapped = False
             self.catch_up(phase, collective=False)
             put_back()
             torch.autograd.graph.increment_version(list(pieces))
-            if self._core is not None:
-                self._core.edits.accept()
+            self._core.edits.accept()
 
     def sync_buffers(self, phase: str) -> None:
         """Even out the buffers, as a step does. Collective."""
@@ -353,6 +354,8 @@ class ShardedOptimizer:
             wrapper._core.check_in_use()
             self.loss_scaler = wrapper.loss_scaler
         self._core: Core = wrapper._core
+        if self._core.is_swapped:
+            raise inside_swapped("A save or a load of the optimizer")
         self.comm, self.is_divided = self._core.comm, self._core.sharded.shards > 1
 
     @classmethod

@@ -286,6 +286,9 @@ class Stage3:
         if in_use[unit]:
             return
         in_use.pop(unit)
+        # An offloaded unit's edits travel to the host while the next one computes.
+        for stream in self.sharded.side_streams.values():
+            stream.wait_for_unawaited()
         with torch._C._InferenceMode(False):
             try:
                 for bucket in buckets:

@@ -45,7 +45,7 @@ def load(core: ZeroCore, saved: Mapping[str, Any]) -> None:
     with core.comm.checking(_LOADING) as same:
         matched = match_parameters(core.wrapped, saved)
         masters = {matched[number]: each for number, each in saved.get("masters", {}).items()}
-        if masters and (objection := core.objection_inside_gathered(_LOADING)):
+        if masters and (objection := core.objection_to_writing(_LOADING)):
             raise objection
         named = {
             **{f"the checksum of state {key}": each for key, each in saved["state"].items()},

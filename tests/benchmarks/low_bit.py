@@ -166,7 +166,7 @@ def pretraining(arguments):
         data = TextData(text, seed=seed)
         return lambda step: data.batch(step, 32), TextData(held_out).batch(0, 1024)
 
-    count = arguments.steps or 2000
+    count = arguments.steps or 1000
     caption = f"The small GPT's held-out loss after {count:,} steps:"
     names = ["fp32", "fp32 masters, state and gradients", "all three"]
     return quality(caption, names, GPT, lambda model, batch: model(*batch), batches, 3e-3, count)

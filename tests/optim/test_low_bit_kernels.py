@@ -65,7 +65,7 @@ def exact(batch):
     return found
 
 
-def assert_holds(batch, expected, *, nearest=False):
+def assert_holds(batch, expected):
     assert_guards_stand(batch)
     for i, (w, states) in enumerate(expected):
         found, eps = batch.weights[i].cpu(), torch.finfo(batch.weights[i].dtype).eps
@@ -79,7 +79,7 @@ def assert_holds(batch, expected, *, nearest=False):
         for kind, state in enumerate(states):
             if batch.scales:
                 codes, scales = batch.states[kind][i], batch.scales[kind][i]
-                low_bit.assert_encodes(codes, scales, state, nearest=nearest)
+                low_bit.assert_encodes(codes, scales, state)
             else:
                 torch.testing.assert_close(batch.states[kind][i].cpu(), state.float())
 
@@ -98,7 +98,7 @@ def check_sgd(kernels, make, name):
     batch = make(name, 1)
     expected = [reference.sgd(*each, rule) for each in exact(batch)]
     kernels.sgd(batch, rule)
-    assert_holds(batch, expected, nearest=True)
+    assert_holds(batch, expected)
 
 
 def check_lamb(kernels, make, name):
@@ -133,7 +133,10 @@ def check_same_codes(kernels, make):
     for each in (kernels, foreach):
         torch.manual_seed(1)
         batches.append(make("24-bit 8-bit", 2))
-        each.adam(batches[-1], replace(ADAM, dither=formats.first_dither(7)))
+        batch = batches[-1]
+        each.adam(batch, replace(ADAM, dither=formats.first_dither(7)))
+        buffers = replace(batch, states=batch.states[:1], scales=batch.scales[:1])
+        each.sgd(buffers, replace(SGD, dither=formats.first_dither(8)))
     for ours, theirs in zip(*(batch.states for batch in batches), strict=True):
         assert (torch.cat(ours) != torch.cat(theirs)).float().mean() < 1e-3
 
@@ -195,4 +198,4 @@ def test_strided_tensors_are_grouped_as_their_codes_lie():
     batch = Batch([weights], [gradients], [[codes.t()]], scales=[[scales]])
     foreach.sgd(batch, replace(SGD, first=True, weight_decay=0.0))
     torch.testing.assert_close(weights, expected.float())
-    low_bit.assert_encodes(codes.flatten(), scales, gradients.t().flatten().double(), nearest=True)
+    low_bit.assert_encodes(codes.flatten(), scales, gradients.t().flatten().double())

@@ -55,6 +55,23 @@ def test_a_slow_second_moment_follows_the_gradients(path):
     assert ratios.max() < 1.25
 
 
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("momentum", [0.9, 0.99])
+def test_sgds_quiet_momentum_dies_away_and_a_faint_gradient_counts(path, momentum):
+    ours, theirs = (nn.Parameter(torch.zeros(32, dtype=dtype)) for dtype in (None, float))
+    optimizers = [
+        distopt.SGD([ours], 0.01, momentum, state_bits=8, **path),
+        torch.optim.SGD([theirs], 0.01, momentum),
+    ]
+    for step in range(1500):
+        for param, optimizer in zip((ours, theirs), optimizers, strict=True):
+            param.grad = torch.ones_like(param)
+            param.grad[:8], param.grad[8:16] = step < 20, 5e-3
+            optimizer.step()
+    ratios = (ours / theirs).detach().view(4, 8).mean(1)
+    torch.testing.assert_close(ratios, torch.ones_like(ratios), rtol=0.15, atol=0)
+
+
 def test_the_first_step_is_exact_also_without_bias_correction():
     weights = [nn.Parameter(torch.ones(70)) for _ in range(2)]
     for weight, bits in zip(weights, (8, 32), strict=True):

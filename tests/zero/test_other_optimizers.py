@@ -90,9 +90,13 @@ class KeepsAScalar(Signum):
         (KeepsAScalar, "kept the state 'product'"),
     ],
 )
-def test_a_wrong_declaration_is_refused(base, cause):
+@pytest.mark.parametrize("lr", [1e-2, 1e-8])
+def test_a_wrong_declaration_is_refused(base, cause, lr):
+    model = Net()
+    optimizer = registered(base)(model.parameters())
+    optimizer.param_groups[0]["lr"] = lr
     with pytest.raises(TypeError, match=cause):
-        wrap(registered(base))
+        distopt.ZeroOptimizer(model, optimizer)
 
 
 def test_only_a_class_without_modes_can_be_registered():
@@ -152,11 +156,11 @@ class SavesAnAttribute(Signum):
     ],
 )
 def test_what_could_not_be_resumed_is_refused_when_it_is_wrapped(kind, cause):
-    model = Net()
+    model = nn.Linear(100, 100)
     with pytest.raises(TypeError, match=cause):
         distopt.ZeroOptimizer(model, kind(model.parameters()))
     with pytest.raises(TypeError, match=cause):
-        distopt.ZeroRedundancyOptimizer(model.parameters(), kind)
+        distopt.ZeroRedundancyOptimizer(nn.LayerNorm(5000).parameters(), kind)
 
 
 class EstimatesItsRate(Signum):

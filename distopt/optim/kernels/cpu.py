@@ -32,7 +32,14 @@ def sgd(batch: Batch, rule: SgdRule) -> None:
     _pieces(batch).run(
         cpu_loops.sgd,
         (*_kinds(batch), bool(rule.weight_decay), *buffering),
-        (_factor(batch, rule), rule.weight_decay, rule.momentum, 1 - rule.dampening, lr),
+        (
+            _factor(batch, rule),
+            rule.weight_decay,
+            rule.momentum,
+            1 - rule.dampening,
+            lr,
+            rule.dither,
+        ),
     )
 
 

@@ -31,7 +31,7 @@ from distopt.optim.kernels.cpu_intrinsics import (
     take_next,
 )
 from distopt.optim.kernels.cpu_vectors import fma, larger, sqrt
-from distopt.optim.kernels.formats import GROUP, NEAREST
+from distopt.optim.kernels.formats import GROUP
 
 Loop = Callable[[Any, Any, int, Any], None]
 
@@ -40,7 +40,6 @@ LENGTH, WEIGHTS, BESIDE, GRADIENTS, STATES, SCALES, COLUMNS = 0, 1, 2, 3, 4, 7, 
 
 # LAMB sums so many elements at a time, in a loop apart: float64 would halve its vectors' length.
 _RUN = 256
-_NEAREST = np.float32(NEAREST)
 
 
 def adam(
@@ -49,8 +48,8 @@ def adam(
     width, square_kind = (GROUP, UINT8) if mean_kind == INT8 else (1, mean_kind)
 
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
-        factor, beta1, rest1, beta2, rest2, eps, unbias2, decay, keep, size, first = numbers
-        offset = dither(first)
+        factor, beta1, rest1, beta2, rest2, eps, unbias2, decay, keep, size, first_dither = numbers
+        offset = dither(first_dither)
         for row in _rows(counter, len(pieces)):
             length, weights, beside, gradients = _operands(pieces, row)
             means, mean_scales = _state(pieces, row, 0)
@@ -88,7 +87,8 @@ def sgd(
     width, buffered = GROUP if buffer_kind == INT8 else 1, bool(buffer_kind)
 
     def loop(pieces: Any, numbers: Any, counter: int, sums: Any) -> None:
-        factor, decay, momentum, undamped, lr = numbers
+        factor, decay, momentum, undamped, lr, first_dither = numbers
+        offset = dither(first_dither)
         for row in _rows(counter, len(pieces)):
             length, weights, beside, gradients = _operands(pieces, row)
             buffers, scales = _state(pieces, row, 0)
@@ -102,7 +102,7 @@ def sgd(
                     b = g
                     if not first:
                         b = momentum * load_state(buffer_kind, buffers, scales, i) + undamped * g
-                    store_state(buffer_kind, buffers, scales, i, b, _NEAREST)
+                    store_state(buffer_kind, buffers, scales, i, b, offset)
                     g = g + momentum * b if nesterov else b
                 store_weight(kind, beside_kind, weights, beside, i, w - lr * g)
 
@@ -125,8 +125,8 @@ def lamb_moments(kind: int, beside_kind: int, grad_kind: int, state_kind: int) -
                     g = load(grad_kind, gradients, i) * factor
                     m = fma(beta1, load(state_kind, means, i), rest1 * g)
                     v = fma(rest2 * g, g, beta2 * load(state_kind, squares, i))
-                    store_state(state_kind, means, 0, i, m, _NEAREST)
-                    store_state(state_kind, squares, 0, i, v, _NEAREST)
+                    store_state(state_kind, means, 0, i, m, 0)
+                    store_state(state_kind, squares, 0, i, v, 0)
                     # The norm must be that of the direction which lamb_apply will find.
                     m, v = rounded(state_kind, m), rounded(state_kind, v)
                     run[j] = w

@@ -63,6 +63,7 @@ def sgd(batch: Batch, rule: SgdRule) -> None:
         momentum=float(rule.momentum),
         undamped=float(1 - rule.dampening),
         weight_decay=float(rule.weight_decay),
+        first_dither=float(rule.dither),
         BUFFER=bool(batch.states),
         FIRST=bool(batch.states and rule.first),
         NESTEROV=bool(rule.nesterov),

@@ -15,8 +15,7 @@ from distopt.optim.kernels.layout import columns_of, map_columns
 
 
 def adam(batch: Batch, rule: AdamRule) -> None:
-    offset = formats.dither(rule.dither, batch.weights[0].device) if batch.scales else 0.0
-    for _, weights, states, gradients in _each(batch, rule.maximize, offset):
+    for _, weights, states, gradients in _each(batch, rule.maximize, rule.dither):
         means, squares = states[:2]
         if rule.weight_decay and rule.decoupled:
             torch._foreach_mul_(weights, 1 - rule.lr * rule.weight_decay)
@@ -36,7 +35,7 @@ def adam(batch: Batch, rule: AdamRule) -> None:
 
 
 def sgd(batch: Batch, rule: SgdRule) -> None:
-    for _, weights, states, directions in _each(batch, rule.maximize):
+    for _, weights, states, directions in _each(batch, rule.maximize, rule.dither):
         if rule.weight_decay:
             directions[:] = torch._foreach_add(directions, weights, alpha=rule.weight_decay)
         if rule.momentum:
@@ -119,13 +118,12 @@ def _lamb_directions(
 
 
 def _each(
-    batch: Batch, negate: bool = False, offset: float | Tensor = formats.NEAREST
+    batch: Batch, negate: bool = False, dither: float = 0.0
 ) -> Iterator[tuple[slice, list[Tensor], Columns, list[Tensor]]]:
     """Each chunk's rows, weights, states and gradients, in fp32 or wider.
 
-    What the caller changes in the weights and states is stored, codes with ``offset`` for their
-    rounding. The lists are emptied before the next chunk is made, so one chunk's temporaries exist
-    at a time.
+    What the caller changes in the weights and states is stored. The lists are emptied before the
+    next chunk is made, so one chunk's temporaries exist at a time.
     """
     dtype = torch.promote_types(batch.weights[0].dtype, torch.float32)
     groups_done: Counter[int] = Counter()
@@ -141,7 +139,7 @@ def _each(
             with _weights(batch, stored, beside, dtype) as weights:
                 if batch.scales:
                     scales = _next_scales(batch, rows, stored, groups_done)
-                    opened = _decoded(columns, scales, offset)
+                    opened = _decoded(columns, scales, dither)
                 else:
                     opened = _widened(columns, dtype)
                 with opened as states:
@@ -178,7 +176,8 @@ def _widened(columns: Columns, dtype: torch.dtype) -> Iterator[Columns]:
 
 
 @contextmanager
-def _decoded(codes: Columns, scales: Columns, offset: float | Tensor) -> Iterator[Columns]:
+def _decoded(codes: Columns, scales: Columns, dither: float) -> Iterator[Columns]:
+    offset = formats.dither(dither, codes[0][0].device)
     wide = [
         formats.decode(formats.grouped(column, column[0].dtype), torch.cat(its_scales))
         for column, its_scales in zip(codes, scales, strict=True)

@@ -4,6 +4,7 @@ A state's elements form groups of 32, in the order of their addresses. Each elem
 one byte, and each group a scale.
 """
 
+import hashlib
 from collections.abc import Sequence
 
 import torch
@@ -15,11 +16,9 @@ GROUP = 32
 SCALE_DTYPES = {torch.int8: torch.bfloat16, torch.uint8: torch.float32}
 #: No scale is smaller, so a group of zeros divides by no zero.
 LEAST_SCALE = 2.0**-100
-#: Added to a code before it is rounded down, this rounds to the nearest.
-NEAREST = 0.5
 
-# Near the golden ratio and the root of 2, whose multiples spread most evenly between two integers.
-_DITHER_A_STEP, DITHER_AN_ELEMENT = 40503 / 2**16, 27145 / 2**16
+#: The root of 2, whose multiples spread evenly between two integers. In 16 bits, sums are exact.
+DITHER_AN_ELEMENT = 27145 / 2**16
 
 
 def count_groups(elements: int) -> int:
@@ -27,8 +26,9 @@ def count_groups(elements: int) -> int:
 
 
 def first_dither(step: float) -> float:
-    """That of a group's first element, at this step."""
-    return step * _DITHER_A_STEP % 1
+    """That of a group's first element. A regular sequence could beat in time with a moment."""
+    digest = hashlib.blake2s(b"%d" % step, digest_size=2).digest()
+    return int.from_bytes(digest, "little") / 2**16
 
 
 def dither(first: float, device: torch.device) -> Tensor:
@@ -41,9 +41,12 @@ def dither(first: float, device: torch.device) -> Tensor:
 
 
 def encode(
-    groups: Tensor, dtype: torch.dtype, offset: float | Tensor = NEAREST
+    groups: Tensor, dtype: torch.dtype, offset: float | Tensor = 0.5
 ) -> tuple[Tensor, Tensor]:
-    """The codes and the scales for fp32 values, with one row for each group."""
+    """The codes and the scales for fp32 values, with one row for each group.
+
+    ``offset`` is added to a code before it is rounded down. By default that rounds to the nearest.
+    """
     if dtype == torch.int8:
         sizes = groups.abs()
         largest = sizes.amax(1, keepdim=True).clamp_(min=LEAST_SCALE)

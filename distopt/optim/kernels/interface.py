@@ -69,6 +69,7 @@ class SgdRule:
 
     Attributes:
         first: The buffer holds nothing yet, and takes the gradient without dampening.
+        dither: As in ``AdamRule``.
     """
 
     lr: float | Tensor
@@ -78,6 +79,7 @@ class SgdRule:
     nesterov: bool
     maximize: bool
     first: bool
+    dither: float = 0.0
 
 
 @dataclass(frozen=True)

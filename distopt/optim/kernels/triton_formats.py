@@ -7,7 +7,6 @@ from distopt.optim.kernels import formats
 from distopt.optim.kernels.triton_blocks import as_stored, load, store
 
 GROUP = tl.constexpr(formats.GROUP)
-NEAREST = tl.constexpr(formats.NEAREST)
 LEAST_SCALE = tl.constexpr(formats.LEAST_SCALE)
 DITHER_AN_ELEMENT = tl.constexpr(formats.DITHER_AN_ELEMENT)
 

@@ -22,7 +22,6 @@ from distopt.optim.kernels.triton_blocks import (
     sum_of_squares,
 )
 from distopt.optim.kernels.triton_formats import (
-    NEAREST,
     corrections_of,
     decode,
     dither,
@@ -218,6 +217,7 @@ def sgd(
     momentum: float,
     undamped: float,
     weight_decay: float,
+    first_dither: float,
     BUFFER: tl.constexpr,
     FIRST: tl.constexpr,
     NESTEROV: tl.constexpr,
@@ -239,7 +239,7 @@ def sgd(
                 buffer = g
                 if not FIRST:
                     buffer = momentum * load_state(place, 0, STATE, BLOCK, VECTORS) + undamped * g
-                store_state(place, 0, buffer, NEAREST, STATE, BLOCK, VECTORS)
+                store_state(place, 0, buffer, dither(first_dither), STATE, BLOCK, VECTORS)
                 g = g + momentum * buffer if NESTEROV else buffer
             store_weights(place, w - rate * g, DTYPE, BESIDE, BLOCK, VECTORS)
 
@@ -281,8 +281,8 @@ def lamb_moments(
             w = load_weights(place, DTYPE, BESIDE, BLOCK, VECTORS)
             m = beta1 * load_state(place, 0, STATE, BLOCK, VECTORS) + rest1 * g
             v = beta2 * load_state(place, 1, STATE, BLOCK, VECTORS) + rest2 * g * g
-            store_state(place, 0, m, NEAREST, STATE, BLOCK, VECTORS)
-            store_state(place, 1, v, NEAREST, STATE, BLOCK, VECTORS)
+            store_state(place, 0, m, None, STATE, BLOCK, VECTORS)
+            store_state(place, 1, v, None, STATE, BLOCK, VECTORS)
             # The norm must be that of the very direction that `lamb_apply` will find.
             u = lamb_direction(
                 w,
