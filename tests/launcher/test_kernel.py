@@ -10,6 +10,7 @@ import nbclient
 import nbformat
 import psutil
 import pytest
+import torch
 from jupyter_client.manager import start_new_kernel
 
 from tests.launcher.support import (
@@ -184,9 +185,14 @@ def test_a_variable_that_cannot_be_sent_is_named(kernel):
         @torch.compile
         def fast(x):
             return x + 1
-        distopt.launch(lambda: fast(1))
+        assert distopt.launch(lambda: fast(1), world_size=1) == [2]
     """
-    assert "`fast` (a function wrapped" in kernel.run(source, raises="TypeError").error["evalue"]
+    if torch.__version__ < "2.12":
+        # There a compiled function holds nothing that can't be sent.
+        kernel.run(source)
+    else:
+        text = kernel.run(source, raises="TypeError").error["evalue"]
+        assert "`fast` (a function wrapped" in text
 
 
 LOOP = """

@@ -50,7 +50,7 @@ def test_signatures_and_groups_are_torchs(name):
         [(p.name, p.kind, p.default) for p in inspect.signature(kind).parameters.values()]
         for kind in (ours, theirs)
     )
-    assert found == expected
+    assert found == [*expected, ("state_bits", inspect.Parameter.KEYWORD_ONLY, 32)]
     named = [("weight", random(2))]
     assert ours(named).state_dict() == theirs(named).state_dict()
 

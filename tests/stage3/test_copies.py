@@ -272,7 +272,13 @@ def test_a_moving_average(stage):
     assert_close(loop(zero), loop(plain))
 
 
-@case(stage=STAGES, dtype=[None, torch.bfloat16], device=[None, "cpu"])
+class WithoutDistopt(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not module.startswith("distopt"), name
+        return super().find_class(module, name)
+
+
+@case.pairs(stage=STAGES, dtype=[None, torch.bfloat16], device=[None, "cpu"])
 def test_unwrap_leaves_a_plain_model(stage, dtype, device):
     zero, plain = both(precision=torch.float32, stage=stage, dtype=dtype)
     zero.train()
@@ -291,7 +297,7 @@ def test_unwrap_leaves_a_plain_model(stage, dtype, device):
         assert param.untyped_storage().resizable()
         assert not param._post_accumulate_grad_hooks
     assert not any(v for m in model.modules() for name, v in vars(m).items() if "hook" in name)
-    assert b"distopt" not in pickle.dumps(model)
+    WithoutDistopt(io.BytesIO(pickle.dumps(model))).load()
     assert_equal({k: v.to(dtype) for k, v in model.state_dict().items()}, expected)
 
     # One rank trains on alone, with a plain optimizer.

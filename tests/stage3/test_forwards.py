@@ -415,7 +415,7 @@ def test_ranks_that_make_one_edit_at_different_times_agree():
 def test_only_the_first_forwards_of_each_kind_take_checksums():
     zero, _ = both(Chain, stage=3)
     taken = []
-    with mock.patch.object(stage3, "device_checksum", wraps=stage3.device_checksum) as spy:
+    with mock.patch.object(stage3, "_checksum", wraps=stage3._checksum) as spy:
         for training in [False] * 3 + [True] * 3 + [False]:
             spy.reset_mock()
             zero.model.train(training)(rows(0, distopt.rank()))
