@@ -177,21 +177,21 @@ def finetuning(arguments):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(PRETRAINED)
     texts = (torch.tensor(tokenizer(text, verbose=False).input_ids) for text in split_text())
-    rows, held_out = (each.to(distopt.device()).unfold(0, 64, 64) for each in texts)
+    rows, held_out = (each.to(distopt.device()).unfold(0, 32, 32) for each in texts)
 
     def build():
         return transformers.AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
 
     def batches(seed):
         order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
-        return lambda step: rows[order[4 * step : 4 * step + 4]], held_out[:48]
+        return lambda step: rows[order[2 * step : 2 * step + 2]], held_out[:64]
 
     def loss_of(model, batch):
         return model(batch, labels=batch).loss
 
     count = arguments.steps or 100
     caption = f"The held-out loss of {PRETRAINED} after {count} steps:"
-    return quality(caption, ["fp32", "all three"], build, loss_of, batches, 1e-4, count)
+    return quality(caption, ["fp32", "all three"], build, loss_of, batches, 5e-5, count)
 
 
 PARTS = {part.__name__: part for part in (steps, memory, accumulation, pretraining, finetuning)}
