@@ -12,6 +12,8 @@ from tests.ranks import Cases
 from tests.zero import low_bit
 from tests.zero.support import STAGES, Net, adamw, assert_close, assert_same, both
 
+pytestmark = pytest.mark.slow
+
 case = Cases(world_size=3)
 DECAY = 0.8
 
@@ -132,7 +134,6 @@ def load(folder, expected):
             low_bit.assert_equal(each.state_dict(), expected)
 
 
-@pytest.mark.slow
 def test_it_is_saved_in_shards_and_loads_on_any_ranks(tmp_path):
     expected, _ = distopt.launch(save, tmp_path, world_size=2, device="cpu")
     distopt.launch(load, tmp_path, expected, world_size=3, device="cpu")

@@ -14,6 +14,8 @@ import distopt
 from tests.launcher.support import wait_until
 from tests.rpc.support import OWNERS, Counting, DriverCases, Plain, Split, assert_alike, batch, leaf
 
+pytestmark = pytest.mark.slow
+
 case = DriverCases(world_size=3)
 
 OPTIMIZERS = {
@@ -55,7 +57,6 @@ def test_groups_a_scheduler_and_clipping_match_one_process(name, owners):
     assert_alike(train, owners)
 
 
-@pytest.mark.slow
 @case(kind=[distopt.AdamW, distopt.Lamb])
 def test_our_fused_kernels_run_on_an_owner(kind):
     def train(model):

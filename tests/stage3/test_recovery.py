@@ -9,6 +9,8 @@ from tests import transports
 from tests.stage3.support import case, whole
 from tests.zero.support import assert_same, both
 
+pytestmark = pytest.mark.slow
+
 
 def failing(module, kind):
     def fail(*_):

@@ -14,6 +14,8 @@ from tests.ranks import Cases
 from tests.zero.optimizers import Averaged, Normalised, used
 from tests.zero.support import STAGES, adamw, assert_close, assert_same, both, compare
 
+pytestmark = pytest.mark.slow
+
 case, on_three = Cases(2), Cases(3)
 
 
