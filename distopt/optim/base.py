@@ -231,7 +231,7 @@ class ShardableOptimizer(Optimizer, ABC):
             shapes.check("gradient", gradients, first.dtype)
             if has_copies:
                 shapes.check("16-bit copy", copies, copies[0].dtype)
-        columns = []
+        columns, of_scales = [], shapes.of_groups() if is_coded else shapes
         for key in () if step_count is None else self._state_keys(group):
             try:
                 columns.append(list(map(itemgetter(key), states)))
@@ -242,7 +242,7 @@ class ShardableOptimizer(Optimizer, ABC):
                     "during a run."
                 ) from None
             dtype = state_bits.DTYPES.get(key, torch.float32 if is_split else first.dtype)
-            fitting = shapes.of_groups() if key in state_bits.SCALE_KEYS else shapes
+            fitting = of_scales if key in state_bits.SCALE_KEYS else shapes
             fitting.check(f"state {key!r}", columns[-1], dtype)
         beside = copies if has_copies else None, corrections if is_split else None
         return TensorGroup(

@@ -74,52 +74,37 @@ def converted(state: State, bits: int, strides: Sequence[int]) -> State:
     for name in MOMENTS:
         if CODES[name] in result and SCALES[name] in result:
             codes = result[CODES[name]]
-            if bits == 32 or not _lies_as(codes, strides):
+            if bits == 32 or not codes.permute(_order_for(codes, strides)).is_contiguous():
                 result[name] = _decoded(result.pop(CODES[name]), result.pop(SCALES[name]))
         if bits == 8 and isinstance(result.get(name), Tensor):
             result[CODES[name]], result[SCALES[name]] = _encoded(name, result.pop(name), strides)
     return result
 
 
-def decode_flat(codes: Tensor, scales: Tensor) -> Tensor:
-    """Of elements that start with a group."""
-    if codes.dtype not in formats.SCALE_DTYPES or len(scales) != formats.count_groups(len(codes)):
-        raise ValueError(
-            f"An 8-bit state has {len(codes)} codes of {codes.dtype}, and {len(scales)} scales. "
-            "Load it as it was saved, without a cast or a resize."
-        )
-    return formats.decode(formats.grouped([codes], codes.dtype), scales).view(-1)[: len(codes)]
-
-
-def encode_flat(name: str, values: Tensor) -> tuple[Tensor, Tensor]:
-    codes, scales = formats.encode(formats.grouped([values], torch.float32), MOMENTS[name])
-    return codes.view(-1)[: len(values)], scales
-
-
 def _decoded(codes: Tensor, scales: Tensor) -> Tensor:
+    count = codes.numel()
+    if codes.dtype not in formats.SCALE_DTYPES or len(scales) != formats.count_groups(count):
+        raise ValueError(
+            f"An 8-bit state has {count} codes of {codes.dtype}, and {len(scales)} scales. Load it "
+            "as it was saved, without a cast or a resize."
+        )
     values = torch.empty_like(codes, dtype=torch.float32)
-    order = formats.address_order(values)
-    values.permute(order).view(-1).copy_(decode_flat(codes.permute(order).reshape(-1), scales))
+    order = formats.address_order(values.stride())
+    groups = formats.grouped([codes.permute(order).reshape(-1)], codes.dtype)
+    values.permute(order).view(-1).copy_(formats.decode(groups, scales).view(-1)[:count])
     return values
 
 
 def _encoded(name: str, values: Tensor, strides: Sequence[int]) -> tuple[Tensor, Tensor]:
-    codes = _laid_out(values.shape, strides, MOMENTS[name], values.device)
-    order = formats.address_order(codes)
-    flat, scales = encode_flat(name, values.to_dense().permute(order).reshape(-1))
-    codes.permute(order).view(-1).copy_(flat)
+    order = _order_for(values, strides)
+    groups = formats.grouped([values.to_dense().permute(order).reshape(-1)], torch.float32)
+    padded, scales = formats.encode(groups, MOMENTS[name])
+    codes = torch.empty_permuted(values.shape, order, dtype=padded.dtype, device=values.device)
+    codes.permute(order).view(-1).copy_(padded.view(-1)[: values.numel()])
     return codes, scales
 
 
-def _lies_as(codes: Tensor, strides: Sequence[int]) -> bool:
-    wanted = _laid_out(codes.shape, strides, codes.dtype, torch.device("meta"))
-    return codes.permute(formats.address_order(wanted)).is_contiguous()
-
-
-def _laid_out(
-    shape: torch.Size, strides: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> Tensor:
-    """Dense, and in the order of ``strides``. A state of another shape is refused later."""
-    fits = len(strides) == len(shape)
-    order = sorted(range(len(shape)), key=lambda dim: -strides[dim] if fits else 0)
-    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+def _order_for(state: Tensor, strides: Sequence[int]) -> list[int]:
+    """A state of another shape than its parameter's is refused later."""
+    fits = len(strides) == state.dim()
+    return formats.address_order(strides) if fits else list(range(state.dim()))

@@ -160,8 +160,9 @@ class Gradients:
                 torch._foreach_mul_(pieces, factor.reshape(()).to(device, dtype))
                 continue
             # With no dimension, a GPU would round the factor to 16 bits too.
+            wide = factor.reshape(1).to(device, torch.float32)
             for piece in pieces:
-                piece.mul_(factor.reshape(1).to(device, torch.float32))
+                piece.mul_(wide)
         self.norms.clear()
 
     def multiply_later(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from distopt.comm.buffers import SyncBuffers, check_sync_buffers
 from distopt.comm.summaries import to_mask
-from distopt.optim.kernels.formats import GROUP
+from distopt.optim.kernels.formats import GROUP, address_order
 from distopt.optim.state_bits import any_coded
 from distopt.precision.masters import SIXTEEN_BIT, master_dtype
 from distopt.zero.layout import Item, Plan, default_capacity, plan_buckets
@@ -157,8 +157,7 @@ class ParamInfo:
 
     def flattened(self, tensor: Tensor) -> Tensor:
         """The elements of a tensor of this parameter's shape, in the bucket's order."""
-        slowest_first = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])
-        return tensor.permute(slowest_first).reshape(-1)
+        return tensor.permute(address_order(self.strides)).reshape(-1)
 
     def has_changed(self) -> bool:
         param = self.param

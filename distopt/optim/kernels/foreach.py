@@ -204,7 +204,7 @@ def _flat_if_coded(batch: Batch) -> Iterator[Batch]:
     if not batch.scales:
         yield batch
         return
-    orders = list(map(formats.address_order, batch.states[0]))
+    orders = [formats.address_order(codes.stride()) for codes in batch.states[0]]
     ordered = map_columns(replace(batch, scales=()), lambda c: list(map(Tensor.permute, c, orders)))
     flat = map_columns(ordered, lambda column: [tensor.reshape(-1) for tensor in column])
     yield replace(flat, scales=batch.scales)

@@ -85,9 +85,8 @@ def ungrouped(groups: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
     return list(groups.view(-1).split(sizes)[::2])
 
 
-def address_order(tensor: Tensor) -> list[int]:
-    """Its dimensions, from the slowest to the fastest."""
-    strides = tensor.stride()
+def address_order(strides: Sequence[int]) -> list[int]:
+    """The dimensions, from the slowest to the fastest."""
     return sorted(range(len(strides)), key=lambda dim: -strides[dim])
 
 
